@@ -1,0 +1,1 @@
+"""Text in, token files out. Never imports torch."""

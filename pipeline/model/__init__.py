@@ -1,0 +1,1 @@
+"""The GPT and its folder, in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""One module per command: its config type `Config` and its `run` function."""

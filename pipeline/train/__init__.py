@@ -1,0 +1,1 @@
+"""Optimizing a model on any number of devices."""

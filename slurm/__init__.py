@@ -1,0 +1,1 @@
+"""The batch script; a package so that wheels carry it."""
