@@ -1,0 +1,89 @@
+"""Types and checks for the `data` and `tokenizer` keys. Their values and meanings are in conf/data and conf/tokenizer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from data_prep.errors import require
+
+Mask = Literal["emails", "phones", "secrets"]
+
+
+@dataclass(frozen=True)
+class HubConfig:
+    config: str | None
+    split: str
+    revision: str | None
+
+
+@dataclass(frozen=True)
+class CleanConfig:
+    duplicates: Literal["exact", "near", "keep"]
+    min_chars: int
+    max_chars: int | None
+    mask: tuple[Mask, ...]
+    overlap: tuple[str, ...]
+    overlap_words: int
+
+    def __post_init__(self) -> None:
+        require(self.min_chars >= 0, "data.clean.min_chars must be 0 or more.")
+        require(
+            self.max_chars is None or self.max_chars >= max(self.min_chars, 1),
+            "data.clean.max_chars must be positive and at least data.clean.min_chars, or null.",
+        )
+        require(self.overlap_words >= 1, "data.clean.overlap_words must be 1 or more.")
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    source: tuple[str, ...]
+    text_field: str
+    max_tokens: int | Literal["auto"] | None
+    weights: tuple[float, ...] | None
+    decay_weights: tuple[float, ...] | None
+    validation: tuple[str, ...]
+    hub: HubConfig
+    clean: CleanConfig
+    bad_records: Literal["stop", "skip"]
+    max_document_bytes: int
+    python_bytes: int
+    workers: int | Literal["auto"]
+    encoder: Literal["gigatoken", "tokenizers"]
+    range_bytes: int
+    shard_tokens: int
+
+    def __post_init__(self) -> None:
+        require(self.source and all(self.source), "data.source is empty. Name a file, folder, glob or Hub data set.")
+        for key in ("max_tokens", "max_document_bytes", "python_bytes", "workers", "range_bytes", "shard_tokens"):
+            value = getattr(self, key)
+            require(value in (None, "auto") or value > 0, f"data.{key} must be positive, not {value}.")
+        require(self.weights or self.decay_weights is None, "data.decay_weights needs data.weights as well.")
+        for key in ("weights", "decay_weights"):
+            if (weights := getattr(self, key)) is not None:
+                require(
+                    len(weights) == len(self.source),
+                    f"data.{key} has {len(weights)} entries and data.source has {len(self.source)}. "
+                    "Give one weight for each source.",
+                )
+                require(
+                    all(0 <= weight < math.inf for weight in weights) and sum(weights) > 0,
+                    f"data.{key} must be finite and not negative, with at least one above 0.",
+                )
+
+    def identity(self) -> dict[str, Any]:
+        """The keys that affect learning and that no artifact's hash covers."""
+        return {
+            "weights": self.weights and list(self.weights),
+            "decay_weights": self.decay_weights and list(self.decay_weights),
+        }
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    vocab_size: int
+    reuse: str | None
+    sample_bytes_per_entry: int
+
+    def __post_init__(self) -> None:
+        require(self.vocab_size > 256, "tokenizer.vocab_size must be at least 257: every byte, and end-of-text.")
+        require(self.sample_bytes_per_entry > 0, "tokenizer.sample_bytes_per_entry must be positive.")

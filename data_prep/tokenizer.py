@@ -1,0 +1,142 @@
+"""A tokenizer folder in Hugging Face's layout: training, loading, saving and the reference encoding."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from data_prep.artifacts import digest_of
+from data_prep.errors import UserError, require
+from data_prep.files import read_json, write_json, write_text
+
+END_OF_TEXT = "<|endoftext|>"
+# llama.cpp and gigatoken both know this pattern as "qwen2".
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TOKENIZER, SETTINGS, CHAT_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, named: dict[str, str], chat_template: str | None = None) -> None:
+        """`named` maps bos_token, eos_token and the like to their text."""
+        backend.no_padding()
+        backend.no_truncation()
+        self.backend = backend
+        self.named = named
+        self.chat_template = chat_template
+        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        self.end_id: int = backend.token_to_id(named["eos_token"])
+        self.start_id: int = backend.token_to_id(named.get("bos_token", named["eos_token"]))
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        backend = tokenizers.Tokenizer(models.BPE())
+        split = pre_tokenizers.Split(tokenizers.Regex(SPLIT_PATTERN), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        # Merging takes time quadratic in a word's length, so the trainer sees long runs in pieces.
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes, pre_tokenizers.FixedLength(256)])
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            min_frequency=2,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+        return cls(backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT})
+
+    @classmethod
+    def load(cls, folder_or_hub_id: Path | str) -> "Tokenizer":
+        folder = _local_folder(str(folder_or_hub_id))
+        require((folder / TOKENIZER).is_file(), f"{folder_or_hub_id} has no {TOKENIZER}. Name a folder that has one.")
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise UserError(f"{folder / TOKENIZER} is damaged ({error}). Restore it, or make it again.") from error
+        settings = _json_if_present(folder / SETTINGS)
+        named = _named_tokens(backend, settings, _json_if_present(folder / "config.json"))
+        require("eos_token" in named, f"{folder_or_hub_id} has no end-of-text token. Set eos_token in its {SETTINGS}.")
+        template = folder / CHAT_TEMPLATE
+        return cls(backend, named, template.read_text("utf-8") if template.exists() else settings.get("chat_template"))
+
+    def save(self, folder: Path) -> None:
+        # With a generic class, transformers takes tokenizer.json as it is, whatever model lies beside it.
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **self.named}
+        write_text(folder / TOKENIZER, self.backend.to_str())
+        write_json(folder / SETTINGS, settings)
+        if isinstance(self.chat_template, str):
+            write_text(folder / CHAT_TEMPLATE, self.chat_template)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for tokenizers that give the same shards."""
+        return digest_of([self.backend.to_str(), self.start_id, self.end_id])
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        literal = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        literal.encode_special_tokens = True
+        return literal
+
+    def encode_documents(self, texts: Sequence[str]) -> list[list[int]]:
+        """Adds no ids, and text that spells a control token stays ordinary text."""
+        return [each.ids for each in self._literal.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As the folder's AutoTokenizer does."""
+        return self.backend.encode(text).ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Control tokens are spelled out."""
+        return self.backend.decode([int(each) for each in ids], skip_special_tokens=False)
+
+    def byte_lengths(self) -> np.ndarray:
+        """The UTF-8 bytes that each id stands for; 0 for control ids."""
+        byte_level = '"ByteLevel"' in json.dumps(json.loads(self.backend.to_str())["decoder"])
+        lengths = np.zeros(self.vocab_size, np.int64)
+        for token, index in self.backend.get_vocab(with_added_tokens=False).items():
+            if byte_level:
+                lengths[index] = len(token)
+            else:  # SentencePiece's spellings of a byte and a space
+                lengths[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
+        for index, added in self.backend.get_added_tokens_decoder().items():
+            lengths[index] = 0 if added.special else len(added.content.encode())
+        return lengths
+
+
+def _json_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _named_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], model: dict[str, Any]) -> dict[str, str]:
+    """GPT-2 names its tokens only by id, in the model's config; a bare tokenizer.json names none."""
+    named = {}
+    for key in NAMED_TOKENS:
+        token = settings.get(key)
+        if key not in settings and isinstance(index := model.get(f"{key}_id"), int) and index >= 0:
+            token = backend.id_to_token(index)
+        token = token["content"] if isinstance(token, dict) else token or (END_OF_TEXT if key == "eos_token" else "")
+        if token and backend.token_to_id(token) is not None:
+            named[key] = token
+    return named
+
+
+def _local_folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    if os.path.exists(path):  # noqa: PTH110 - pathlib raises for an overlong name
+        return path.parent if path.name == TOKENIZER else path
+
+    from data_prep.hub import download_model_files
+
+    return download_model_files(name, [TOKENIZER, SETTINGS, CHAT_TEMPLATE, "config.json"])
