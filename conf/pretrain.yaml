@@ -1,0 +1,29 @@
+# Train a GPT on a corpus, preparing what is missing. The same command again resumes.
+defaults:
+  - common
+  - wandb
+  - data: python
+  - tokenizer: bpe
+  - arch: modern
+  - optim: muon
+  - hardware: auto
+  - _self_
+  - size: tiny
+  - experiment: null
+
+name: null # of the run; null: derived from everything that affects learning
+seed: 0 # of the initial weights, the order of the data and dropout
+from: null # NAME@STEP: branch from that checkpoint, with its run's config
+existing: refuse # when a run of this name differs: refuse, restart (move it aside) or resume (if only code differs)
+train:
+  tokens: auto # in all; auto: size.tokens, but at most train.max_repeats times the corpus
+  max_repeats: 4 # more passes over a corpus than this gain little and begin to memorise it
+  batch_tokens: auto # in each optimizer step, over all ranks; auto: grows with train.tokens
+  context: ??? # tokens in a row
+  skip_batches: 0 # in a branch, leave out this many batches, to step round a loss spike
+  micro_batch: auto # rows in one forward pass; auto: what fits in memory
+  val_steps: auto # validate this often; auto: ten times in a run
+  val_tokens: auto # of each source's validation split; auto: 1/200 of train.tokens, from 65k to 4M
+  checkpoint_steps: null # save this often; null: by the clock alone
+  checkpoint_minutes: 15 # save this often; null: by steps alone
+  keep_checkpoints: 3 # the newest few; older ones are thinned, and the last before the decay stays

@@ -1,0 +1,100 @@
+"""A stage's YAML files and the user's words, composed into plain values."""
+
+import importlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, get_origin
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from data_prep.errors import UserError, require
+from pipeline.cli.overrides import is_text, is_text_list, parse_value, split_word
+from pipeline.config import flatten, key_types, suggestion
+
+# Found by path, because a `conf` package in the user's folder would shadow an import.
+CONF = Path(__file__).parents[2] / "conf"
+STAGES = Path(__file__).parents[1] / "stages"
+REFERENCE_WIDTH = 512
+
+OmegaConf.register_new_resolver(
+    "by_width", lambda rate, power, width: float(f"{rate * (max(float(width), 1) / REFERENCE_WIDTH) ** power:.3g}")
+)
+
+
+def stage_names() -> list[str]:
+    return sorted(file.stem for file in STAGES.glob("[!_]*.py"))
+
+
+def load_stage(name: str) -> ModuleType:
+    require(name in stage_names(), f"Unknown stage {name}. {suggestion(name, stage_names())}")
+    return importlib.import_module(f"pipeline.stages.{name}")
+
+
+def presets(group: str, config_dirs: Sequence[Path]) -> list[str]:
+    files = [file for folder in (CONF, *config_dirs) for file in folder.glob(f"{group}/*.yaml")]
+    return sorted({file.stem for file in files} - {"base"})
+
+
+def is_group(key: str) -> bool:
+    return key.isidentifier() and (CONF / key).is_dir()
+
+
+def compose(stage: str, words: Sequence[str], config_dirs: Sequence[Path] = (), check: bool = True) -> dict[str, Any]:
+    """With `check` off, a value that the user must still give stays `???`."""
+    types = key_types(load_stage(stage).Config)
+    pairs = [split_word(word) for word in words]
+    texts = {}
+    try:
+        config = _with_presets(stage, {key: text for key, text in pairs if is_group(key)}, config_dirs)
+        for key, text in pairs:
+            if is_group(key):
+                continue
+            hint = _type_of(key, types, stage)
+            value = parse_value(key, text, hint)
+            if is_text(hint) or is_text_list(hint):
+                texts[key], value = value, _escaped(value)
+            OmegaConf.update(config, key, value, merge=False, force_add=True)
+        values: Any = OmegaConf.to_container(config, resolve=True)
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise UserError(f"Cannot compose the config: {' '.join(str(error).splitlines()[:2])}") from error
+    for key, value in flatten(values).items():
+        require(not check or value != "???" or key in texts, f"{stage} needs {key}=. See gptpipe {stage} --help.")
+    return values
+
+
+def _type_of(key: str, types: dict[str, Any], stage: str) -> Any:
+    if get_origin(parent := types.get(key.rpartition(".")[0])) is dict:
+        return parent.__args__[1]
+    groups = {known.partition(".")[0] for known in types if is_group(known.partition(".")[0])}
+    require(key in types, f"{stage} has no key {key}. {suggestion(key, [*types, *groups])}")
+    return types[key]
+
+
+def _with_presets(stage: str, chosen: dict[str, str], config_dirs: Sequence[Path]) -> DictConfig:
+    for group, name in chosen.items():
+        known = presets(group, config_dirs)
+        mend = suggestion(name, known) + (" For your own text, use data.source=PATH." if group == "data" else "")
+        require(name in known, f"There is no preset {group}={name}. {mend}")
+    overrides = [f"{group}='{name}'" for group, name in chosen.items()]
+    if config_dirs:
+        overrides.append(f"hydra.searchpath={[f'file://{folder.absolute()}' for folder in config_dirs]}")
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        try:
+            return hydra.compose(stage, overrides)
+        except HydraException as error:
+            if unknown := re.match(r"Could not override '(\w+)'", str(error)):
+                raise UserError(f"{stage} does not take {unknown[1]}=. See gptpipe {stage} --help.") from error
+            raise
+
+
+def _escaped(value: Any) -> Any:
+    """Text as OmegaConf must hold it for `${` to stay text."""
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return value and re.sub(r"(\\*)\$\{", r"\1\1\\${", value)

@@ -1,0 +1,49 @@
+"""`--help`, made from the comments in the YAML files, so that each key is explained in one place."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.cli.compose import CONF, compose, is_group, presets, stage_names
+from pipeline.config import flatten
+
+USAGE = "usage: gptpipe {} [key=value ...] [-m] [--cfg job] [--config-dir DIR] [--help]"
+KEY_LINE = re.compile(r"( *)(\w+):.*?(?: # (.*))?")
+
+
+def purpose(stage: str) -> str:
+    return (CONF / f"{stage}.yaml").read_text("utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def overview() -> str:
+    stages = [f"  {stage:<10} {purpose(stage)}" for stage in stage_names()]
+    return "\n".join([USAGE.format("STAGE"), "", *stages, "", "gptpipe STAGE --help lists a stage's keys."])
+
+
+def stage_help(stage: str, words: Sequence[str], config_dirs: Sequence[Path]) -> str:
+    values = compose(stage, words, config_dirs, check=False)
+    meanings = key_meanings(stage)
+    groups = [group for group in (*values, "experiment") if is_group(group)]
+    choices = [f"  {group}={'|'.join(names)}" for group in groups if len(names := presets(group, config_dirs)) > 1]
+    keys = []
+    for key, value in sorted(flatten(values).items(), key=lambda item: "." in item[0]):
+        shown = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+        keys.append(f"  {f'{key}={shown}':<38} {meanings.get(key, '')}".rstrip())
+    listed = ["", "Presets:", *choices] if choices and len(groups) > 1 else []
+    return "\n".join([USAGE.format(stage), "", purpose(stage), *listed, "", "Keys:", *keys])
+
+
+def key_meanings(stage: str) -> dict[str, str]:
+    """The stage's own file has the last word, then each group's base file."""
+    files = sorted(CONF.rglob("*.yaml"), key=lambda file: (file.stem == stage, file.stem in ("base", "pretrain")))
+    meanings = {}
+    for file in files:
+        text = file.read_text("utf-8")
+        group = [] if file.parent == CONF or "@package _global_" in text else [file.parent.name]
+        path: list[str] = []
+        for match in filter(None, map(KEY_LINE.fullmatch, text.splitlines())):
+            path[len(match[1]) // 2 :] = [match[2]]
+            if match[3]:
+                meanings[".".join(group + path)] = match[3]
+    return meanings

@@ -1,0 +1,32 @@
+"""The ways in which a command ends early, and the exit status of each."""
+
+from collections.abc import Callable
+
+from data_prep.errors import UserError
+from pipeline.console import say
+
+USER_ERROR = 2
+DIVERGED = 3
+
+
+class Ended(Exception):
+    """An end that is no mistake of the user's and no bug: a signal, a lost rank, a diverged run."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message, status)
+        self.message, self.status = message, status
+
+
+def exit_status(work: Callable[[], object]) -> int:
+    try:
+        work()
+    except Ended as end:
+        if end.message:
+            say(end.message)
+        return end.status
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 1
+    except (UserError, OSError) as error:
+        say(f"error: {error}")
+        return USER_ERROR
+    return 0

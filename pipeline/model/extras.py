@@ -1,0 +1,65 @@
+"""The options that `arch=speedrun` adds. Each reaches a loss in fewer tokens for almost no FLOPs."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .config import ModelConfig
+from .positions import Layout
+
+MIXED_POSITIONS = 3
+BIGRAM_ROWS_PER_TOKEN = 4
+BIGRAM_MULTIPLIERS = (40_503, 69_069)  # odd and far apart, so that (a, b) and (b, a) get different rows
+
+
+def earlier(owner: nn.Module, x: Tensor, layout: Layout, count: int) -> list[Tensor]:
+    """x, which is (rows, time, channels), as it was 1 to `count` positions back; zero before a sequence's start."""
+    time = x.shape[1]
+    if layout.cache is not None:
+        x = layout.cache.extend(owner, "inputs", x)[:, -(time + count) :]
+    x = F.pad(x, (0, 0, time + count - x.shape[1], 0))
+    positions = layout.positions[..., None]
+    return [x[:, count - back : count - back + time] * (positions >= back) for back in range(1, count + 1)]
+
+
+class TokenMix(nn.Module):
+    """Adds a learned share of the previous few positions to each channel: a short causal convolution."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.shares = nn.Parameter(torch.zeros(MIXED_POSITIONS, width))
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        for share, shifted in zip(self.shares.to(x.dtype), earlier(self, x, layout, MIXED_POSITIONS), strict=True):
+            x = x + share * shifted
+        return x
+
+
+class BigramEmbedding(nn.Embedding):
+    """A table indexed by a hash of the previous and the current token."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(BIGRAM_ROWS_PER_TOKEN * config.vocab_size, config.width)
+
+    def rows(self, tokens: Tensor, layout: Layout) -> Tensor:
+        (previous,) = earlier(self, tokens[..., None] + 1, layout, 1)
+        mixed = (previous[..., 0] * BIGRAM_MULTIPLIERS[0]) ^ (tokens * BIGRAM_MULTIPLIERS[1])
+        return mixed % (self.num_embeddings - 1)
+
+
+class EmbeddingSkip(nn.Module):
+    """Adds a learned share of the token's embedding to a block's input."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.shares = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor, embedded: Tensor) -> Tensor:
+        return x + self.shares.to(x.dtype) * embedded
+
+
+def value_embedding(config: ModelConfig, layer: int) -> nn.Embedding | None:
+    """A table that is added to the attention values, in the last layer and every other one before it."""
+    if config.extras.value_embeddings and (config.layers - layer) % 2 == 1:
+        return nn.Embedding(config.vocab_size, config.kv_heads * config.head_size)
+    return None

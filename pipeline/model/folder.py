@@ -1,0 +1,86 @@
+"""Model folders, which are Hugging Face folders. Nothing in one is unpickled or run."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from data_prep.errors import UserError, require
+from data_prep.tokenizer import Tokenizer
+
+from . import stock
+from .config import ModelConfig
+from .gpt import GPT
+
+FORMAT_VERSION = 1
+BUNDLED = ("modeling_gptpipe", "attention", "cache", "config", "extras", "gpt", "layers", "loss", "positions")
+
+
+class _SkipInit(TorchFunctionMode):
+    """Drawing random numbers on the meta device does nothing, but imports the compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"] if "tensor" in kwargs else args[0]
+        return func(*args, **kwargs or {})
+
+
+def empty_model(config: ModelConfig) -> GPT:
+    """The model on the meta device: shapes without memory."""
+    with torch.device("meta"), _SkipInit():
+        return GPT(config)
+
+
+def write_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer) -> None:
+    """Fill `folder`; the caller makes it appear atomically."""
+    kind = stock.model_type(config)
+    ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+    fields = stock.config_to_json(config) | ids | {"gptpipe_format_version": FORMAT_VERSION}
+    generation = ids | {"pad_token_id": tokenizer.end_id} | ({"use_cache": False} if kind == stock.OWN_TYPE else {})
+    tokenizer.save(folder)
+    (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+    try:
+        save_file(stock.tensors_to_stock(weights, kind), folder / "model.safetensors", metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"Cannot write the weights in {folder}: {error}. Free some space and run again.") from error
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask
+    if kind == stock.OWN_TYPE:
+        for module in BUNDLED:
+            shutil.copyfile(Path(__file__).with_name(f"{module}.py"), folder / f"{module}.py")
+
+
+def read_model(folder: Path) -> GPT:
+    """The model in fp32 on the CPU, in evaluation mode."""
+    try:
+        fields = json.loads((folder / "config.json").read_bytes())
+        version = fields.get("gptpipe_format_version", FORMAT_VERSION)
+        require(version <= FORMAT_VERSION, f"it has format version {version}. Upgrade gptpipe.")
+        model = empty_model(stock.config_from_json(fields))
+        stored = {name: tensor for file in _weight_files(folder) for name, tensor in load_file(file).items()}
+        weights = stock.tensors_from_stock(stored, model.state_dict(), fields["model_type"])
+    except KeyError as error:
+        raise UserError(f"Cannot load the model in {folder}: config.json lacks {error}.") from error
+    except json.JSONDecodeError as error:
+        raise UserError(f"Cannot load the model in {folder}: a JSON file in it is damaged ({error}).") from error
+    except SafetensorError as error:
+        raise UserError(f"Cannot load the model in {folder}: its weights are damaged ({error}).") from error
+    except (UserError, FileNotFoundError) as error:
+        raise UserError(f"Cannot load the model in {folder}: {error}") from error
+    model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+    return model.eval()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    require(index.exists(), "it has no model.safetensors. Weights in other formats are not read.")
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]

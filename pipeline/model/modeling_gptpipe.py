@@ -1,0 +1,52 @@
+"""Lets transformers run a mix of options that none of its stock classes has, with `trust_remote_code=True`.
+
+It is copied into such a model's folder along with the model's own source files. gptpipe never imports it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+# transformers finds a model's files by these lines, so each is named here.
+from .attention import Attention  # noqa: F401
+from .cache import Cache  # noqa: F401
+from .config import Extras, ModelConfig
+from .extras import TokenMix  # noqa: F401
+from .gpt import GPT
+from .layers import Linear  # noqa: F401
+from .loss import NO_TARGET
+from .positions import Layout  # noqa: F401
+
+
+class GptpipeConfig(PretrainedConfig):
+    model_type = "gptpipe"
+
+
+class GptpipeForCausalLM(PreTrainedModel, GenerationMixin):
+    config_class = GptpipeConfig
+    _no_split_modules = ["Block"]  # noqa: RUF012
+
+    def __init__(self, config: GptpipeConfig) -> None:
+        super().__init__(config)
+        self.gpt = GPT(ModelConfig(**config.gpt | {"extras": Extras(**config.gpt["extras"])}))
+        self.post_init()
+
+    def get_input_embeddings(self) -> torch.nn.Module:
+        return self.gpt.embedding
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **arguments: Any) -> dict[str, Any]:  # type: ignore[override]
+        """Each step reads the whole sequence again: `gptpipe generate` is the one with a cache."""
+        return {"input_ids": input_ids, "attention_mask": arguments.get("attention_mask")}
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **_: Any
+    ) -> CausalLMOutputWithPast:
+        positions = None if attention_mask is None else (attention_mask.long().cumsum(dim=1) - 1).clamp(min=0)
+        logits: Any = self.gpt.logits(self.gpt.hidden(input_ids, positions))
+        loss: Any = None
+        if labels is not None:
+            loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], ignore_index=NO_TARGET)
+        return CausalLMOutputWithPast(loss=loss, logits=logits)

@@ -1,0 +1,85 @@
+"""What `arch=` and `size=` say, checked and combined into a ModelConfig."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from data_prep.errors import require
+
+from .config import Activation, Extras, ModelConfig, NormKind, Positions
+
+
+@dataclass(frozen=True)
+class ArchConfig:
+    name: str
+    positions: Positions
+    rotary_base: float
+    norm: NormKind
+    norm_eps: float
+    activation: Activation
+    head_size: int
+    qk_norm: bool
+    bias: bool
+    dropout: float
+    tied_head: bool
+    extras: Extras
+
+    def __post_init__(self) -> None:
+        require(0 <= self.dropout < 1, f"arch.dropout must be at least 0 and below 1, not {self.dropout}.")
+        for key in ("rotary_base", "norm_eps", "head_size"):
+            require(getattr(self, key) > 0, f"arch.{key} must be positive, not {getattr(self, key)}.")
+
+
+@dataclass(frozen=True)
+class SizeConfig:
+    name: str
+    layers: int
+    width: int
+    heads: int | Literal["auto"]
+    kv_heads: int | Literal["auto"]
+    mlp_width: int | Literal["auto"]
+    tokens: int
+
+    def __post_init__(self) -> None:
+        for key in ("layers", "width", "heads", "kv_heads", "mlp_width", "tokens"):
+            value = getattr(self, key)
+            require(value == "auto" or value > 0, f"size.{key} must be positive, not {value}.")
+
+
+def model_config(arch: ArchConfig, size: SizeConfig, vocab_size: int, context: int) -> ModelConfig:
+    width = size.width
+    divisors = [count for count in range(1, width + 1) if width % count == 0]
+    heads = size.heads
+    if heads == "auto":
+        heads = min(divisors, key=lambda count: abs(width // count - arch.head_size))
+    nearest = min(divisors, key=lambda count: abs(count - heads))
+    require(width % heads == 0, f"size.heads={heads} does not divide size.width={width}. Try size.heads={nearest}.")
+    require(
+        arch.positions != "rotary" or width // heads % 2 == 0,
+        f"Rotary positions need an even head size, but size.width={width} over {heads} heads is {width // heads}.",
+    )
+    kv_heads = heads if size.kv_heads == "auto" else size.kv_heads
+    require(heads % kv_heads == 0, f"size.kv_heads={kv_heads} must divide the number of heads, {heads}.")
+    mlp_width = size.mlp_width
+    if mlp_width == "auto":
+        # SwiGLU has three matrices, so two thirds of the width keeps the parameter count.
+        mlp_width = 64 * max(1, round(width * 8 / 3 / 64)) if arch.activation == "swiglu" else 4 * width
+    return ModelConfig(
+        vocab_size=vocab_size,
+        context=context,
+        layers=size.layers,
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=width // heads,
+        mlp_width=mlp_width,
+        positions=arch.positions,
+        rotary_base=arch.rotary_base,
+        norm=arch.norm,
+        norm_eps=arch.norm_eps,
+        activation=arch.activation,
+        qk_norm=arch.qk_norm,
+        bias=arch.bias,
+        dropout=arch.dropout,
+        tied_head=arch.tied_head,
+        extras=arch.extras,
+    )

@@ -1,0 +1,226 @@
+"""Our config and tensor names to and from those of transformers' GPT-2, Llama and Qwen3."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_prep.errors import UserError, require
+
+from .config import NO_EXTRAS, Extras, ModelConfig
+
+OWN_TYPE = "gptpipe"
+CLASSES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+GPT2_ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "relu2": "relu2"}
+
+# Our module: (its name in GPT-2, in Llama and Qwen3). GPT-2 joins three of ours in `c_attn`.
+MODULES = {
+    "embedding": ("transformer.wte", "model.embed_tokens"),
+    "position_embedding": ("transformer.wpe", None),
+    "norm": ("transformer.ln_f", "model.norm"),
+    "head": ("lm_head", "lm_head"),
+    "attention_norm": ("ln_1", "input_layernorm"),
+    "attention.query": ("attn.c_attn", "self_attn.q_proj"),
+    "attention.key": ("attn.c_attn", "self_attn.k_proj"),
+    "attention.value": ("attn.c_attn", "self_attn.v_proj"),
+    "attention.output": ("attn.c_proj", "self_attn.o_proj"),
+    "attention.query_norm": (None, "self_attn.q_norm"),
+    "attention.key_norm": (None, "self_attn.k_norm"),
+    "mlp_norm": ("ln_2", "post_attention_layernorm"),
+    "mlp.gate": (None, "mlp.gate_proj"),
+    "mlp.up": ("mlp.c_fc", "mlp.up_proj"),
+    "mlp.down": ("mlp.c_proj", "mlp.down_proj"),
+}
+JOINED = ("query", "key", "value")
+
+# Fields that change the arithmetic in ways that we lack, with the one value that we do follow.
+FIXED_FIELDS = {
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+    "use_sliding_window": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1.0,
+    "is_causal": True,
+    "quantization_config": None,
+}
+
+
+def model_type(config: ModelConfig) -> str:
+    """The stock class that computes exactly this model, or our own type."""
+    if config.extras != NO_EXTRAS:
+        return OWN_TYPE
+    if (config.positions, config.norm, config.bias, config.qk_norm) == ("learned", "layernorm", True, False):
+        return "gpt2" if config.activation != "swiglu" and config.kv_heads == config.heads else OWN_TYPE
+    if (config.positions, config.norm, config.activation) == ("rotary", "rmsnorm", "swiglu"):
+        return "llama" if not config.qk_norm else OWN_TYPE if config.bias else "qwen3"
+    return OWN_TYPE
+
+
+def config_to_json(config: ModelConfig) -> dict[str, Any]:
+    kind = model_type(config)
+    shared = {"model_type": kind, "vocab_size": config.vocab_size, "dtype": "float32", "torch_dtype": "float32"}
+    if kind == OWN_TYPE:
+        return shared | {
+            "architectures": ["GptpipeForCausalLM"],
+            "auto_map": {
+                "AutoConfig": "modeling_gptpipe.GptpipeConfig",
+                "AutoModelForCausalLM": "modeling_gptpipe.GptpipeForCausalLM",
+            },
+            "max_position_embeddings": config.context,
+            "num_hidden_layers": config.layers,
+            "hidden_size": config.width,
+            "gpt": asdict(config),
+        }
+    shared |= {"architectures": [CLASSES[kind]], "tie_word_embeddings": config.tied_head}
+    if kind == "gpt2":
+        return shared | {
+            "n_positions": config.context,
+            "n_layer": config.layers,
+            "n_embd": config.width,
+            "n_head": config.heads,
+            "n_inner": config.mlp_width,
+            "activation_function": "gelu_new" if config.activation == "gelu" else config.activation,
+            "layer_norm_epsilon": config.norm_eps,
+            **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), config.dropout),
+        }
+    return shared | {
+        "max_position_embeddings": config.context,
+        "num_hidden_layers": config.layers,
+        "hidden_size": config.width,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "intermediate_size": config.mlp_width,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.norm_eps,
+        "attention_bias": config.bias,
+        "mlp_bias": config.bias,
+        "attention_dropout": config.dropout,
+        "rope_theta": config.rotary_base,  # read by transformers 4
+        "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary_base},  # read by transformers 5
+    }
+
+
+def config_from_json(fields: Mapping[str, Any]) -> ModelConfig:
+    kind = fields.get("model_type")
+    if kind == OWN_TYPE:
+        return ModelConfig(**fields["gpt"] | {"extras": Extras(**fields["gpt"]["extras"])})
+    require(kind in CLASSES, f"its model_type is {kind!r}; supported are {', '.join(CLASSES)}.")
+    for field, followed in FIXED_FIELDS.items():
+        if fields.get(field, followed) != followed:
+            raise _unsupported(field, fields[field])
+    return _gpt2_config(fields) if kind == "gpt2" else _llama_config(fields)
+
+
+def _unsupported(field: str, value: object) -> UserError:
+    return UserError(f"it sets {field}={value!r}, which is not supported.")
+
+
+def _gpt2_config(fields: Mapping[str, Any]) -> ModelConfig:
+    activation = fields.get("activation_function", "gelu_new")
+    if activation not in GPT2_ACTIVATIONS:
+        raise _unsupported("activation_function", activation)
+    return ModelConfig(
+        vocab_size=fields["vocab_size"],
+        context=fields["n_positions"],
+        layers=fields["n_layer"],
+        width=fields["n_embd"],
+        heads=fields["n_head"],
+        kv_heads=fields["n_head"],
+        head_size=fields["n_embd"] // fields["n_head"],
+        mlp_width=fields.get("n_inner") or 4 * fields["n_embd"],
+        positions="learned",
+        rotary_base=10_000.0,
+        norm="layernorm",
+        norm_eps=fields.get("layer_norm_epsilon", 1e-5),
+        activation=GPT2_ACTIVATIONS[activation],  # type: ignore[arg-type]
+        qk_norm=False,
+        bias=True,
+        dropout=fields.get("resid_pdrop", 0.1),
+        tied_head=fields.get("tie_word_embeddings", True),
+        extras=NO_EXTRAS,
+    )
+
+
+def _llama_config(fields: Mapping[str, Any]) -> ModelConfig:
+    qwen = fields["model_type"] == "qwen3"
+    rope = {"rope_theta": fields.get("rope_theta", 10_000.0)} | (fields.get("rope_parameters") or {})
+    rope |= fields.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default" or rope.get("partial_rotary_factor", 1) != 1:
+        raise _unsupported("rope_scaling", rope)
+    if fields.get("hidden_act", "silu") != "silu":
+        raise _unsupported("hidden_act", fields["hidden_act"])
+    if set(fields.get("layer_types") or ()) - {"full_attention"}:
+        raise _unsupported("layer_types", sorted(set(fields["layer_types"])))
+    bias = fields.get("attention_bias", False)
+    if bias != fields.get("mlp_bias", False):
+        raise _unsupported("attention_bias", f"{bias} with mlp_bias={not bias}")
+    heads = fields["num_attention_heads"]
+    return ModelConfig(
+        vocab_size=fields["vocab_size"],
+        context=fields["max_position_embeddings"],
+        layers=fields["num_hidden_layers"],
+        width=fields["hidden_size"],
+        heads=heads,
+        kv_heads=fields.get("num_key_value_heads") or heads,
+        head_size=fields.get("head_dim") or (128 if qwen else fields["hidden_size"] // heads),
+        mlp_width=fields["intermediate_size"],
+        positions="rotary",
+        rotary_base=float(rope["rope_theta"]),
+        norm="rmsnorm",
+        norm_eps=fields.get("rms_norm_eps", 1e-6),
+        activation="swiglu",
+        qk_norm=qwen,
+        bias=bias,
+        dropout=fields.get("attention_dropout", 0.0),
+        tied_head=fields.get("tie_word_embeddings", False),
+        extras=NO_EXTRAS,
+    )
+
+
+def stock_name(name: str, kind: str) -> str:
+    if kind == OWN_TYPE:
+        return f"gpt.{name}"
+    match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(\w+)", name)
+    assert match
+    layer, module, parameter = match.groups()
+    block = "" if layer is None else f"transformer.h.{layer}." if kind == "gpt2" else f"model.layers.{layer}."
+    return f"{block}{MODULES[module][kind != 'gpt2']}.{parameter}"
+
+
+def _is_transposed(name: str, tensor: Tensor, kind: str) -> bool:
+    """GPT-2 stores the matrices of its blocks as (in, out)."""
+    return kind == "gpt2" and name.startswith("blocks.") and tensor.ndim == 2
+
+
+def tensors_to_stock(ours: Mapping[str, Tensor], kind: str) -> dict[str, Tensor]:
+    """`ours` must be in the model's own order, which has query, key, value."""
+    parts: dict[str, list[Tensor]] = {}
+    for name, tensor in ours.items():
+        parts.setdefault(stock_name(name, kind), []).append(tensor.T if _is_transposed(name, tensor, kind) else tensor)
+    return {name: torch.cat(part, dim=-1) if len(part) > 1 else part[0].contiguous() for name, part in parts.items()}
+
+
+def tensors_from_stock(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], kind: str) -> dict[str, Tensor]:
+    """The stored tensor for each of `wanted`, as a view where the layouts differ."""
+    if kind == "gpt2":  # the first GPT-2 files hold the bare transformer
+        stored = {name if name.startswith(("transformer.", "lm_head")) else f"transformer.{name}": tensor
+                  for name, tensor in stored.items()}  # fmt: skip
+    ours = {}
+    for name, like in wanted.items():
+        source = stock_name(name, kind)
+        require(source in stored, f"its weights lack {source}.")
+        tensor = stored[source]
+        if ".c_attn." in source:
+            tensor = tensor.chunk(len(JOINED), dim=-1)[JOINED.index(name.split(".")[-2])]
+        ours[name] = tensor.T if _is_transposed(name, tensor, kind) else tensor
+        require(ours[name].shape == like.shape, f"the shape of {source} disagrees with config.json.")
+    # Masks and rotary tables are derived, and a tied head is a copy.
+    derived = (".attn.bias", ".attn.masked_bias", ".inv_freq", "lm_head.weight")
+    unused = sorted(name for name in stored.keys() - {stock_name(n, kind) for n in ours} if not name.endswith(derived))
+    require(not unused, f"config.json has no place for the weights {', '.join(unused[:3])}.")
+    return ours

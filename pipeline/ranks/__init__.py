@@ -1,0 +1,1 @@
+"""One process for each device: finding or starting them, and how they talk."""

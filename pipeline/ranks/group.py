@@ -1,0 +1,124 @@
+"""The process group. One process is a group of one, so callers need no special case."""
+
+import itertools
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from data_prep.errors import UserError, require
+from pipeline.console import say
+from pipeline.exits import USER_ERROR, Ended
+from pipeline.hardware import HardwareConfig, gpu_count, pick_device
+from pipeline.ranks.launch import Place
+
+T = TypeVar("T")
+_meetings = itertools.count()  # the runs of a sweep under srun or torchrun meet at one address
+
+
+class Group:
+    """Small messages go through the rendezvous store. A gloo group beside NCCL might bind to the wrong interface."""
+
+    def __init__(self, place: Place, device: torch.device, store: dist.Store, timeout: float) -> None:
+        self.rank, self.size = place.rank, place.size
+        self.local_rank, self.local_size = place.local_rank, place.local_size
+        self.is_lead = place.rank == 0
+        self.device, self.store, self.timeout = device, store, timeout
+        self._messages = itertools.count()
+        self._last_progress: float | None = None
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        number = next(self._messages)
+        self.store.set(f"message/{number}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+        return [pickle.loads(self.store.get(f"message/{number}/{rank}")) for rank in range(self.size)]
+
+    def on_lead(self, work: Callable[[], T]) -> T:
+        """Do `work` once. All ranks get its result, or end with its error."""
+        outcome: Any = None
+        if self.is_lead:
+            try:
+                outcome = work()
+            except (UserError, OSError) as error:
+                outcome = UserError(str(error))
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, UserError):
+            raise outcome if self.is_lead else Ended("", USER_ERROR)
+        return outcome
+
+    def end(self, message: str, status: int) -> Ended:
+        """For all ranks to raise together; one of them speaks."""
+        return Ended(message if self.is_lead else "", status)
+
+    def progress(self) -> None:
+        """From the first call on, a rank that goes `timeout` without another call is ended."""
+        self._last_progress = time.monotonic()
+
+    def watch(self, done: threading.Event) -> None:
+        while not done.wait(min(1.0, self.timeout / 4)):
+            if self._last_progress is not None and time.monotonic() - self._last_progress > self.timeout:
+                say(self.lost_message())
+                os._exit(1)
+
+    def lost_message(self) -> str:
+        return (
+            f"error: Rank {self.rank} stops: a rank has died, or has made no progress within "
+            f"hardware.timeout_minutes={self.timeout / 60:g}. The same command resumes the run."
+        )
+
+
+@contextmanager
+def joined(place: Place, hardware: HardwareConfig) -> Iterator[Group]:
+    gpus = gpu_count(hardware.accelerator)
+    require(
+        not gpus or place.local_size <= gpus,
+        f"{place.local_size} tasks share this node, but each sees {gpus} GPUs. "
+        "Ask for --gpus-per-node: --gpus-per-task hides the other GPUs from NCCL.",
+    )
+    device = pick_device(hardware.accelerator, place.local_rank)
+    timeout = timedelta(minutes=hardware.timeout_minutes)
+    store: dist.Store = dist.HashStore()
+    if place.size > 1:
+        # Ranks may arrive far apart, since each first waits for the data.
+        store = next(
+            dist.rendezvous(place.rendezvous, place.rank, place.size, timeout=max(timeout, timedelta(minutes=30)))
+        )[0]
+        store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}", store)
+    group = Group(place, device, store, timeout.total_seconds())
+    done = threading.Event()
+    try:
+        if place.size > 1:
+            group.gather(None)
+            dist.init_process_group(
+                "nccl" if gpus else "gloo",
+                store=dist.PrefixStore("group", store),
+                rank=place.rank,
+                world_size=place.size,
+                timeout=timeout,
+                device_id=device if gpus else None,
+            )
+        threading.Thread(target=group.watch, args=(done,), daemon=True).start()
+        yield group
+        group.gather(None)
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            raise Ended(f"{group.lost_message()}\n{str(error).splitlines()[0]}", 1) from error
+        raise
+    finally:
+        done.set()
+    if place.size > 1:
+        dist.barrier()  # rank 0 hosts the store, and must outlive the others' last reads
+        dist.destroy_process_group()
