@@ -19,3 +19,22 @@ class Cache:
         end = self.length + new.shape[-2]
         buffer[..., self.length : end, :] = new
         return buffer[..., :end, :]
+
+    def resized(self, capacity: int) -> "Cache":
+        """A cache of another capacity that holds the filled slots."""
+        if capacity == self.capacity and self.length:
+            return self
+        other = Cache(capacity)
+        if self.length:
+            for (owner, name), buffer in self.buffers.items():
+                other.extend(owner, name, buffer[..., : self.length, :])
+            other.length = self.length
+        return other
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows, in this order. With as many rows as before, the buffers stay where they are."""
+        for (owner, name), buffer in self.buffers.items():
+            filled = buffer[..., : self.length, :][rows]
+            if len(rows) != len(buffer):
+                buffer = self.buffers[owner, name] = buffer.new_zeros(len(rows), *buffer.shape[1:])
+            buffer[..., : self.length, :] = filled

@@ -1,0 +1,91 @@
+"""The decoding loop."""
+
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from data_prep.tokenizer import Tokenizer
+from pipeline.generate.beams import beam_search
+from pipeline.generate.choose import choose, penalise_repeats
+from pipeline.generate.config import Decoding
+from pipeline.generate.reader import Reader
+from pipeline.generate.text import Completion, Speller
+
+Prompt = Sequence[int]
+
+
+class Generator:
+    def __init__(self, reader: Reader, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
+        self.reader, self.tokenizer, self.end_ids = reader, tokenizer, sorted(end_ids)
+
+    def encode(self, text: str) -> list[int]:
+        """An empty prompt is the start token."""
+        return self.tokenizer.encode_prompt(text) or [self.tokenizer.start_id]
+
+    def complete(
+        self,
+        prompts: Sequence[Prompt],
+        settings: Decoding,
+        batch_size: int,
+        report: Callable[[int], None] = lambda done: None,
+    ) -> list[Completion]:
+        """The result does not depend on `batch_size`. Prompts of like length share a batch."""
+        spellers = [Speller(self.tokenizer, prompt, self.end_ids, settings.stop) for prompt in prompts]
+        order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
+        size = batch_size if settings.beams == 1 else 1
+        chosen: dict[int, list[int]] = {}
+        for start in range(0, len(order), size):
+            batch = {number: (prompts[number], spellers[number]) for number in order[start : start + size]}
+            if settings.beams == 1:
+                chosen |= dict(self._sample(batch, settings))
+            else:
+                chosen[order[start]] = self._search(*batch[order[start]], settings)
+            report(len(chosen))
+        return [speller.completion(chosen[number]) for number, speller in enumerate(spellers)]
+
+    def stream(self, prompt: Prompt, settings: Decoding) -> Iterator[Completion]:
+        """The completion so far, after each token. Its text only ever grows, and the last one is final."""
+        speller = Speller(self.tokenizer, prompt, self.end_ids, settings.stop)
+        if settings.beams > 1:  # the best beam is known only at the end
+            ids = self._search(prompt, speller, settings)
+        else:
+            for _, ids in self._sample({0: (prompt, speller)}, settings):
+                yield Completion(speller.settled(ids), ids[:], "length")
+        yield speller.completion(ids)
+
+    @torch.inference_mode()
+    def _sample(self, batch: dict[int, tuple[Prompt, Speller]], settings: Decoding) -> Iterator[tuple[int, list[int]]]:
+        """Yields a prompt's number and its new tokens whenever they grow."""
+        seed = random.SystemRandom().getrandbits(64) if settings.seed is None else settings.seed
+        dice = {number: random.Random(f"{seed} {number}") for number in batch}
+        chosen: dict[int, list[int]] = {number: [] for number in batch}
+        active = list(batch)
+        logits = self.reader.read([prompt for prompt, _ in batch.values()], settings.max_new_tokens)
+        for step in range(settings.max_new_tokens):
+            scores = self._adjusted(logits, step, settings)
+            tokens = choose(scores, settings, [dice[number].random() for number in active]).tolist()
+            for number, token in zip(active, tokens, strict=True):
+                chosen[number].append(token)
+                yield number, chosen[number]
+            going = [row for row, number in enumerate(active) if not batch[number][1].is_finished(chosen[number])]
+            if not going or step + 1 == settings.max_new_tokens:
+                return
+            if len(going) < len(active):
+                self.reader.select(going)
+                active = [active[row] for row in going]
+            logits = self.reader.append([tokens[row] for row in going])
+
+    def _search(self, prompt: Prompt, speller: Speller, settings: Decoding) -> list[int]:
+        def logprobs(logits: Tensor, step: int) -> Tensor:
+            return self._adjusted(logits.log_softmax(dim=1), step, settings)
+
+        return beam_search(self.reader, prompt, settings, logprobs, speller)
+
+    def _adjusted(self, scores: Tensor, step: int, settings: Decoding) -> Tensor:
+        # A padded vocabulary has ids that stand for no text.
+        scores = penalise_repeats(scores, self.reader.rows, settings.repetition_penalty)[:, : self.tokenizer.vocab_size]
+        if step < settings.min_new_tokens:
+            scores[:, self.end_ids] = -torch.inf
+        return scores

@@ -1,0 +1,44 @@
+"""New tokens as text: cut at a stop string, and streamed without half a character or half a stop string."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from data_prep.tokenizer import Tokenizer
+
+Finish = Literal["end", "stop", "length"]  # the model's end token, a stop string, or max_new_tokens
+LEAD_TOKENS = 4  # of the prompt; SentencePiece drops the space that begins a text, so a continuation is not read alone
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # without the prompt, the end token and the stop string
+    token_ids: list[int]  # every token chosen, the last one included
+    finish: Finish
+
+
+class Speller:
+    """Reads the tokens that follow one prompt."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], end_ids: Collection[int], stop: Sequence[str]
+    ) -> None:
+        self.tokenizer, self.end_ids, self.stop = tokenizer, end_ids, stop
+        self.lead = prompt[-LEAD_TOKENS:]
+        self.lead_length = len(tokenizer.decode(self.lead))
+
+    def is_finished(self, ids: list[int]) -> bool:
+        return ids[-1] in self.end_ids or (bool(self.stop) and self.completion(ids).finish == "stop")
+
+    def completion(self, ids: list[int]) -> Completion:
+        ended = ids[-1] in self.end_ids
+        text = self.tokenizer.decode([*self.lead, *(ids[:-1] if ended else ids)])[self.lead_length :]
+        if found := [text.index(stop) for stop in self.stop if stop in text]:
+            return Completion(text[: min(found)], ids, "stop")
+        return Completion(text, ids, "end" if ended else "length")
+
+    def settled(self, ids: list[int]) -> str:
+        """The part of an unfinished text that no later token can change."""
+        text = self.completion(ids).text.rstrip("\ufffd")
+        begun = [size for stop in self.stop for size in range(1, len(stop)) if text.endswith(stop[:size])]
+        return text[: len(text) - max(begun, default=0)]
