@@ -27,7 +27,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     require(
         manifest["format_version"] <= FORMAT_VERSION,
-        f"{folder} has format version {manifest['format_version']}, and this gptpipe reads {FORMAT_VERSION}. Upgrade it.",
+        f"{folder} has format version {manifest['format_version']}, newer than {FORMAT_VERSION}. Upgrade gptpipe.",
     )
     for name, size in manifest["files"].items():
         path = folder / name

@@ -1,4 +1,4 @@
-"""Types and checks for the `data` and `tokenizer` keys. Their values and meanings are in conf/data and conf/tokenizer."""
+"""Types and checks for the `data` and `tokenizer` keys. Their values are in conf/data and conf/tokenizer."""
 
 import math
 from dataclasses import dataclass
@@ -7,13 +7,6 @@ from typing import Any, Literal
 from data_prep.errors import require
 
 Mask = Literal["emails", "phones", "secrets"]
-
-
-@dataclass(frozen=True)
-class HubConfig:
-    config: str | None
-    split: str
-    revision: str | None
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,6 @@ class DataConfig:
     weights: tuple[float, ...] | None
     decay_weights: tuple[float, ...] | None
     validation: tuple[str, ...]
-    hub: HubConfig
     clean: CleanConfig
     bad_records: Literal["stop", "skip"]
     max_document_bytes: int
@@ -58,6 +50,10 @@ class DataConfig:
             value = getattr(self, key)
             require(value in (None, "auto") or value > 0, f"data.{key} must be positive, not {value}.")
         require(self.weights or self.decay_weights is None, "data.decay_weights needs data.weights as well.")
+        require(
+            not (self.weights and self.validation) or len(self.validation) == len(self.source),
+            "With data.weights, data.validation needs one entry for each source.",
+        )
         for key in ("weights", "decay_weights"):
             if (weights := getattr(self, key)) is not None:
                 require(

@@ -19,8 +19,8 @@ def progress(title: str) -> Iterator[Callable[[float, str], None]]:
         from rich.console import Console
         from rich.progress import Progress
 
-        columns = (*Progress.get_default_columns(), "{task.fields[note]}")
-        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        columns = Progress.get_default_columns()
+        with Progress(*columns, "{task.fields[note]}", console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(title, total=1, note="")
             yield lambda share, note: bar.update(task, completed=share, note=note)
         return

@@ -33,9 +33,10 @@ class Tokenizer:
         self.backend = backend
         self.named = named
         self.chat_template = chat_template
-        self.vocab_size: int = max(backend.get_vocab().values()) + 1
-        self.end_id: int = backend.token_to_id(named["eos_token"])
-        self.start_id: int = backend.token_to_id(named.get("bos_token", named["eos_token"]))
+        ids = backend.get_vocab()
+        self.vocab_size: int = max(ids.values()) + 1
+        self.end_id: int = ids[named["eos_token"]]
+        self.start_id: int = ids[named.get("bos_token", named["eos_token"])]
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":

@@ -1,13 +1,9 @@
-source: ??? # a file, folder, glob, Hub data set or prepared shard folder, or a list of these
+source: ??? # a file, folder, glob, shard folder or Hub data set (org/name[:config[:split]][@revision]), or a list
 text_field: text # the field or column that holds a document; meta.body reaches into a JSON object
 max_tokens: auto # stop each shard set here; auto: what the run needs of a Hub corpus, all of local files; null: all
 weights: null # one for each source, counted in tokens; null: the sources are one corpus
 decay_weights: null # the weights while the learning rate decays; null: unchanged
 validation: [] # your own validation files, in place of the hashed split
-hub:
-  config: null # the data set's configuration; null: its default
-  split: train # the split to read, of a Hub data set or a saved `datasets` folder
-  revision: null # a branch, tag or commit; null: main
 clean:
   duplicates: exact # the copies to remove: exact, near (MinHash; exact ones too) or keep
   min_chars: 0 # remove shorter documents

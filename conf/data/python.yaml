@@ -1,3 +1,3 @@
 defaults: [base, _self_]
 
-source: builtin:python # a file, folder, glob, Hub data set or shard folder, or a list; builtin:python needs no network
+source: builtin:python # a file, folder, glob, shard folder or Hub data set (org/name[:config[:split]][@revision]), or a list

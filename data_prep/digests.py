@@ -1,0 +1,54 @@
+"""Digests of input files' content, cached by size and times so that a repeat call reads no text."""
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from data_prep.artifacts import digest_of
+from data_prep.errors import UserError
+from data_prep.files import read_json, write_json
+from data_prep.inputs import InputFile
+
+BLOCK_BYTES = 1 << 20
+SETTLED_NANOSECONDS = 2 * 10**9  # a file edited again within one tick of its clock would look unchanged
+
+
+def _stamp(file: InputFile) -> tuple[str, bool]:
+    """What changes when the file does, and whether that can be relied on yet."""
+    status = os.stat(file.location)  # noqa: PTH116 - several times faster, over many files
+    stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{file.location}"
+    return stamp, time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
+
+
+def _read_digest(file: InputFile) -> str:
+    digest = xxhash.xxh3_128()
+    try:
+        with file.open_raw() as stream:
+            while block := stream.read(BLOCK_BYTES):
+                digest.update(block)
+    except OSError as error:
+        raise UserError(f"Cannot read {file.location}: {error.strerror}.") from error
+    return digest.hexdigest()
+
+
+def content_digest(files: Sequence[InputFile], root: Path) -> str:
+    """Covers each file's bytes and format, and no path. A Hub address holds its commit, and stands for the content."""
+    local = [file for file in files if not file.is_remote]
+    cache_at = root / "artifacts" / "digests" / f"{digest_of([file.location for file in local[:1]])}.json"
+    cache = read_json(cache_at) if cache_at.exists() else {}
+    stamps = {file: _stamp(file) for file in local}
+    digests = {file: cache[stamp] for file, (stamp, _) in stamps.items() if stamp in cache}
+    unknown = [file for file in stamps if file not in digests]
+    large = [file for file in unknown if file.size > BLOCK_BYTES]
+    with ThreadPoolExecutor(8) as pool:
+        digests |= zip(large, pool.map(_read_digest, large), strict=True)
+    digests |= {file: _read_digest(file) for file in unknown if file not in digests}
+    if unknown:
+        with suppress(UserError):  # finished artifacts in a read-only root stay usable
+            write_json(cache_at, {stamp: digests[file] for file, (stamp, settled) in stamps.items() if settled})
+    return digest_of([(digests.get(file, file.location), "text" if file.is_text else file.format) for file in files])

@@ -1,0 +1,181 @@
+"""The Hugging Face Hub. `datasets` says which files make a split; our readers stream them, so no text is altered."""
+
+import io
+import re
+import time
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from data_prep.artifacts import digest_of
+from data_prep.errors import UserError, require
+from data_prep.files import read_json, write_json
+from data_prep.progress import say
+
+PREFIX = "hf://datasets/"
+NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<config>[^:@]*))?(:(?P<split>[^:@]+))?(@(?P<revision>.+))?")
+RETRY_SECONDS = (0.1, 1, 2, 4, 8, 15, 30, 60, 120)
+REQUEST_BYTES = 4 << 20
+
+
+class _Address(NamedTuple):
+    repo_id: str
+    revision: str
+    filename: str
+
+    @classmethod
+    def of(cls, location: str) -> "_Address":
+        repo, rest = location.removeprefix(PREFIX).split("@", 1)
+        return cls(repo, *rest.split("/", 1))
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether the Hub answered no, so that trying again cannot help."""
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    return 400 <= status < 500 and status not in (408, 429)
+
+
+def split_files(
+    name: str, config: str | None = None, split: str | None = None, revision: str | None = None
+) -> list[str]:
+    """The files of one split of a Hub data set, or of a local folder laid out as one."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        splits = datasets.load_dataset_builder(name, config, revision=revision).config.data_files
+    except Exception as error:  # datasets raises many kinds, with useful texts
+        raise UserError(f"Cannot open the data set {name}: {_cause(error)}") from error
+    split = split or "train"
+    require(
+        split in splits, f"{name} has no split '{split}'. It has: {', '.join(splits)}. Write org/name:config:split."
+    )
+    return list(splits[split])
+
+
+def list_files(name: str, listings: Path | None) -> dict[str, int]:
+    """The size of each file, by an address that holds the commit. The last listing serves when the Hub is away."""
+    from huggingface_hub import HfApi
+
+    parts = NAME.fullmatch(name)
+    assert parts
+    saved_at = listings and listings / f"{digest_of(name)}.json"
+    saved = read_json(saved_at) if saved_at and saved_at.exists() else {}
+    try:
+        info = HfApi().dataset_info(parts["repo"], revision=parts["revision"], files_metadata=True, timeout=30)
+    except Exception as error:  # the kinds differ between versions of the HTTP client
+        if saved and not _is_refusal(error):
+            return saved["files"]
+        if _is_refusal(error):
+            raise UserError(
+                f"{name} is neither a path here nor a Hub data set that you can read. "
+                "Check the spelling; a private or gated one needs `hf auth login`."
+            ) from error
+        raise UserError(
+            f"{name} is not a path here, and the Hub cannot be reached ({_cause(error)}). "
+            "Check the spelling, or run `gptpipe prepare fetch=true` on this root where there is a network."
+        ) from error
+    if saved.get("commit") == info.sha:
+        return saved["files"]
+    sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or ()}
+    locations = split_files(parts["repo"], parts["config"] or None, parts["split"], info.sha)
+    files = {location: sizes[_Address.of(location).filename] for location in locations}
+    if saved_at:
+        write_json(saved_at, {"commit": info.sha, "files": files})
+    return files
+
+
+class _RemoteFile(io.RawIOBase):
+    """Each read is a request for a byte range, so a broken one is simply made again."""
+
+    def __init__(self, location: str, size: int) -> None:
+        self._location, self._size, self._position = location, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(min(len(buffer), self._size - self._position), 0)
+        if count:
+            buffer[:count] = self._read_with_retries(count)
+            self._position += count
+        return count
+
+    def _read_with_retries(self, count: int) -> bytes:
+        from huggingface_hub import constants
+
+        require(
+            not constants.HF_HUB_OFFLINE,
+            f"{self._location} is not downloaded. Run `gptpipe prepare fetch=true` without HF_HUB_OFFLINE.",
+        )
+        pauses = iter(RETRY_SECONDS)
+        while True:
+            try:
+                return self._request(count)
+            except Exception as error:  # as in list_files
+                pause = next(pauses, None)
+                if pause is None or _is_refusal(error):
+                    raise UserError(
+                        f"Cannot read {self._location} ({_cause(error)}). Run the same command again to continue."
+                    ) from error
+                say(f"The Hub stream broke at byte {self._position:,} ({_cause(error)}); trying again in {pause} s")
+                time.sleep(pause)
+
+    def _request(self, count: int) -> bytes:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        url = hf_hub_url(**_Address.of(self._location)._asdict(), repo_type="dataset")
+        headers = {**build_hf_headers(), "Range": f"bytes={self._position}-{self._position + count - 1}"}
+        response = get_session().get(url, headers=headers, follow_redirects=True, timeout=60)
+        hf_raise_for_status(response)
+        if len(response.content) != count:
+            raise ConnectionError(f"got {len(response.content)} bytes of {count}")
+        return response.content
+
+
+def open_file(location: str, size: int) -> BinaryIO:
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(**_Address.of(location)._asdict(), repo_type="dataset")
+    if isinstance(cached, str):
+        return Path(cached).open("rb")
+    # Parquet asks for just the columns that it needs, and reading ahead would fetch the others.
+    return io.BufferedReader(_RemoteFile(location, size), 1 << 13 if location.endswith(".parquet") else REQUEST_BYTES)
+
+
+def download(location: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(**_Address.of(location)._asdict(), repo_type="dataset")
+    except Exception as error:  # as in list_files
+        raise UserError(f"Cannot download {location} ({_cause(error)}). Run the same command again.") from error
+
+
+def download_model_files(name: str, filenames: list[str]) -> Path:
+    """The cache folder that holds the first of the files, and those of the others that exist."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    paths = []
+    for filename in filenames:
+        try:
+            paths.append(Path(hf_hub_download(name, filename)))
+        except Exception as error:  # as in list_files
+            if not paths or not (isinstance(error, EntryNotFoundError) or _is_refusal(error)):
+                raise UserError(
+                    f"{name} is neither a folder here nor a Hub model whose {filename} can be fetched. "
+                    "Check the spelling and the network; a private or gated one needs `hf auth login`."
+                ) from error
+    return paths[0].parent

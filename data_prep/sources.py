@@ -1,0 +1,188 @@
+"""From what the user typed in data.source to a list of files, and to the documents in them."""
+
+import glob
+import os
+import re
+import stat
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from data_prep import hub
+from data_prep.config import DataConfig
+from data_prep.errors import SourceMissing, UserError, require
+from data_prep.files import read_json
+from data_prep.inputs import FORMATS, InputFile, split_name
+from data_prep.progress import say
+from data_prep.readers import file_documents, file_records
+from data_prep.records import Bad, Reading, refusal
+from data_prep.shards import is_shard_folder
+
+PYTHON = "builtin:python"
+ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?)", re.IGNORECASE)
+MAX_PYTHON_FILE_BYTES = 200_000  # larger ones are mostly generated tables
+
+
+@dataclass(frozen=True)
+class Source:
+    typed: str
+    name: str
+    files: tuple[InputFile, ...]
+
+
+def resolve(typed: str, python_bytes: int = 0, listings: Path | None = None) -> Source:
+    path = Path(os.path.expanduser(typed))  # noqa: PTH111 - pathlib raises for an unknown ~user
+    name = split_name(str(path.absolute()))[0]
+    if typed == PYTHON:
+        name, files = "python", _python_files(python_bytes)
+    elif os.path.isdir(path):  # noqa: PTH112 - pathlib raises for an overlong name
+        files = _readable(typed, _folder_files(path))
+    elif os.path.lexists(path):
+        files = [_local_file(path)]
+        require(files[0].size, f"{typed} is empty. Name a file that holds text.")
+        require(
+            not files[0].is_binary(),
+            f"{typed} is not UTF-8 text, JSON, CSV, Parquet or Arrow, going by its name. Unpack, convert or rename it.",
+        )
+    elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - absolute patterns
+        name = Path(re.split(r"[^/]*[*?\[]", str(path))[0]).absolute().name
+        found = (each for match in matches for each in (_folder_files(match) if match.is_dir() else [match]))
+        files = _readable(typed, dict.fromkeys(found))
+    elif (parts := hub.NAME.fullmatch(typed)) and path.suffix.lower() not in FORMATS and not split_name(typed)[2]:
+        name = parts["repo"].split("/")[1]
+        files = [InputFile.at(*entry) for entry in hub.list_files(typed, listings).items()]
+    else:
+        near = get_close_matches(str(path), map(str, path.parent.glob("*")), 1, 0.8) if len(typed) < 255 else []
+        mend = f"Did you mean {near[0]}?" if near else "Name a file, folder, glob or Hub data set (org/name)."
+        raise SourceMissing(f"{typed} does not exist and matches no file. {mend}")
+    return Source(typed, re.sub(r"[^\w.-]+", "_", name).strip("._")[:32] or "corpus", tuple(files))
+
+
+def _local_file(path: Path) -> InputFile:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    require(stat.S_ISREG(status.st_mode), f"{path} is a pipe or device, and input is read twice. Save it to a file.")
+    return InputFile.at(path, status.st_size)
+
+
+def _readable(typed: str, paths: Iterable[Path]) -> list[InputFile]:
+    files: list[InputFile] = []
+    binary: list[InputFile] = []
+    for file in map(_local_file, paths):
+        if file.size:
+            (binary if file.is_binary() else files).append(file)
+    if binary:
+        say(f"Leaving out {len(binary):,} files of {typed} that are not text, such as {binary[0].location}")
+    require(files, f"{typed} holds no file with text in it. Name another folder or glob.")
+    return files
+
+
+def _folder_files(folder: Path) -> list[Path]:
+    require(
+        not is_shard_folder(folder), f"{folder} holds prepared shards, and text is needed here. Name the text's files."
+    )
+    if (folder / "dataset_dict.json").exists():
+        splits = read_json(folder / "dataset_dict.json")["splits"]
+        require("train" in splits, f"{folder} has no train split. Name the folder of one of: {', '.join(splits)}.")
+        return _folder_files(folder / "train")
+    if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
+        return [folder / entry["filename"] for entry in read_json(folder / "state.json")["_data_files"]]
+    card = folder / "README.md"
+    if card.is_file() and re.match(rb"---\s(?:(?!\n---).)*^configs:", card.read_bytes(), re.DOTALL | re.MULTILINE):
+        return [Path(each) for each in hub.split_files(str(folder))]
+    paths = sorted(_walk(folder, set()))
+    if any(FORMATS.get(split_name(path.name)[1], "text") != "text" for path in paths):
+        return [path for path in paths if not ABOUT_THE_DATA.fullmatch(path.stem)]
+    return paths
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, once each. Leaves out hidden files, and our own output for when the folder is also the root."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    is_root = (folder / "artifacts" / "digests").is_dir()
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}.") from error
+    for path in entries:
+        if not (path.name.startswith((".", "__MACOSX")) or (is_root and path.name in ("artifacts", "runs"))):
+            yield from _walk(path, seen) if path.is_dir() else [path]
+
+
+def _python_files(budget: int) -> list[InputFile]:
+    """Takes the next file from whichever package has given the fewest bytes."""
+    folders = {sysconfig.get_path("stdlib"), *(entry for entry in sys.path if entry.endswith("-packages"))}
+    packages = defaultdict(list)
+    for top in sorted(folders):
+        for folder, children, names in os.walk(top):
+            children[:] = [name for name in children if name.isidentifier() and name != "__pycache__"]
+            inside = folder[len(top) + 1 :]
+            for name in names:
+                if name.endswith(".py") and not name.startswith("__editable__"):
+                    order = xxhash.xxh3_64_intdigest(os.fsencode(f"{inside}/{name}"))
+                    packages[top, inside.partition(os.sep)[0]].append((order, f"{folder}/{name}"))
+    queue = []
+    for members in packages.values():
+        given = 0
+        for order, location in sorted(members):
+            size = os.lstat(location).st_size
+            if 0 < size <= MAX_PYTHON_FILE_BYTES:
+                given += size
+                queue.append((given, order, location, size))
+    files = []
+    for _, _, location, size in sorted(queue):
+        if budget <= 0:
+            break
+        if _is_utf8(Path(location)):  # the standard library's tests hold files in other encodings
+            files.append(InputFile(location, size, "text", ""))
+            budget -= size
+    return files
+
+
+def _is_utf8(path: Path) -> bool:
+    try:
+        path.read_bytes().decode()
+    except (OSError, UnicodeDecodeError):
+        return False
+    return True
+
+
+def read_documents(data: DataConfig) -> Iterator[str]:
+    """Every document of data.source in order, uncleaned. A text file stays whole unless it nears the size limit."""
+    reading = replace(Reading.of(data), piece_bytes=data.max_document_bytes // 4)
+    skipped = 0
+    for typed in data.source:
+        for file in resolve(typed, data.python_bytes).files:
+            for document in file_documents(file, reading):
+                skipped += document is None
+                if document:
+                    yield document
+    if skipped:
+        say(f"Skipped {skipped:,} bad records")
+
+
+def read_records(paths: Iterable[Path | str]) -> Iterator[dict[str, Any]]:
+    """The rows of files, folders, globs or Hub data sets. A piece of a text file comes as {"text": ...}."""
+    for typed in paths:
+        for file in resolve(str(typed)).files:
+            yield from records_of(file)
+
+
+def records_of(file: InputFile) -> Iterator[dict[str, Any]]:
+    for number, record in file_records(file, Reading(field=None)):
+        if isinstance(record, Bad):
+            raise refusal(file, number, record.problem)
+        if not isinstance(record, dict | str):
+            raise refusal(file, number, f"the record is of type {type(record).__name__}. Make it a JSON object")
+        yield record if isinstance(record, dict) else {"text": record}
