@@ -33,7 +33,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def plain(value: Any) -> Any:
     """The inverse of `convert`: what JSON and YAML can hold."""
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {key_of(field.name): plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -63,7 +63,6 @@ def key_types(kind: Any, prefix: str = "") -> dict[str, Any]:
 def convert(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     hints = get_type_hints(kind)
     keys = {key_of(field): field for field in hints}
-    values = {key_of(key): value for key, value in values.items()}
     for key in values.keys() - keys.keys():
         raise UserError(f"Unknown key {prefix}{key}. {suggestion(prefix + key, (prefix + known for known in keys))}")
     for key in keys:

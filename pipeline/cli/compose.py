@@ -52,6 +52,8 @@ def compose(stage: str, words: Sequence[str], config_dirs: Sequence[Path] = (), 
     texts = {}
     try:
         config = _with_presets(stage, {key: text for key, text in pairs if is_group(key)}, config_dirs)
+        if origin := dict(pairs).get("from", config.get("from")) if "from" in types else None:
+            _inherit(config, stage, origin, dict(pairs), config_dirs)
         for key, text in pairs:
             if is_group(key):
                 continue
@@ -93,8 +95,25 @@ def _with_presets(stage: str, chosen: dict[str, str], config_dirs: Sequence[Path
             raise
 
 
+def _inherit(config: DictConfig, stage: str, origin: str, typed: dict[str, str], config_dirs: Sequence[Path]) -> None:
+    """A branch's defaults are its parent's values, except in what a typed preset sets."""
+    from pipeline.train.branch import INHERITED, Origin
+
+    if origin == "null":
+        return
+    root = Path(parse_value("root", typed.get("root", config.root), Path)).expanduser()
+    parent = flatten(Origin.find(parse_value("from", origin, str), root).run.config())
+    presets_only = {key: text for key, text in typed.items() if is_group(key) and key != "experiment"}
+    before, after = (
+        flatten(OmegaConf.to_container(c)) for c in (_with_presets(stage, presets_only, config_dirs), config)
+    )  # type: ignore[arg-type]
+    for key, value in parent.items():
+        if key.startswith(INHERITED) and key.partition(".")[0] not in typed and before.get(key) == after.get(key):
+            OmegaConf.update(config, key, _escaped(value), merge=False)
+
+
 def _escaped(value: Any) -> Any:
     """Text as OmegaConf must hold it for `${` to stay text."""
     if isinstance(value, list):
         return [_escaped(item) for item in value]
-    return value and re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

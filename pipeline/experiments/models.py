@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from data_prep.errors import UserError, require
+from data_prep.files import read_json
+from data_prep.hub import download_model_files
+from data_prep.files import read_json
 from data_prep.tokenizer import Tokenizer
 from pipeline.config import convert, suggestion
 from pipeline.experiments.checkpoints import Checkpoint, folder_for, saved_steps
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
     from pipeline.model.gpt import GPT
 
 HUB_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-HUB_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+WEIGHT_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ class ModelSource:
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.run.tokenizer if self.run and self.step is not None else self.folder)
+
+    def end_ids(self, tokenizer: Tokenizer) -> set[int]:
+        """Every id that ends a generated text."""
+        file = self.folder / "generation_config.json"
+        named = read_json(file).get("eos_token_id") if file.exists() else None
+        return {tokenizer.end_id, *([named] if isinstance(named, int) else named or ())}
 
     def load(self) -> "GPT":
         """In fp32 on the CPU, in evaluation mode."""
@@ -55,10 +64,15 @@ def find_model(name: str, root: Path) -> ModelSource:
     names = [run.name for run in Run.all(root)]
     unknown = f"model={name} is not a run under {root.absolute()}, a folder or a Hub id such as openai-community/gpt2."
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.startswith("runs/"):
-        from data_prep.hub import download_model_files
-
-        return ModelSource(download_model_files(name, HUB_FILES + HUB_WEIGHTS), None, None)
+        return ModelSource(_download(name), None, None)
     raise UserError(f"{unknown} {suggestion(base, names)}" if names else unknown)
+
+
+def _download(name: str) -> Path:
+    folder = download_model_files(name, [*HUB_FILES, "model.safetensors", WEIGHT_INDEX])
+    if (folder / WEIGHT_INDEX).exists():
+        download_model_files(name, sorted(set(read_json(folder / WEIGHT_INDEX)["weight_map"].values())))
+    return folder
 
 
 def _find_run(name: str, root: Path) -> Run | None:

@@ -32,6 +32,8 @@ class Group:
         self.local_rank, self.local_size = place.local_rank, place.local_size
         self.is_lead = place.rank == 0
         self.device, self.store, self.timeout = device, store, timeout
+        self.ended = threading.Event()
+        self.ends_together = False
         self._messages = itertools.count()
         self._last_progress: float | None = None
 
@@ -52,23 +54,34 @@ class Group:
         if self.is_lead:
             try:
                 outcome = work()
-            except (UserError, OSError) as error:
-                outcome = UserError(str(error))
+            except (UserError, OSError, Ended) as error:
+                outcome = error
         outcome = self.gather(outcome)[0]
-        if isinstance(outcome, UserError):
-            raise outcome if self.is_lead else Ended("", USER_ERROR)
+        if isinstance(outcome, Exception):
+            self.ends_together = True
+            raise outcome if self.is_lead else Ended("", getattr(outcome, "status", USER_ERROR))
         return outcome
 
     def end(self, message: str, status: int) -> Ended:
         """For all ranks to raise together; one of them speaks."""
+        self.ends_together = True
         return Ended(message if self.is_lead else "", status)
+
+    def leave(self) -> None:
+        """Nobody leaves before rank 0 has closed the run; rank 0, which hosts the store, leaves last."""
+        self.gather(None)
+        self.store.set(f"left/{self.rank}", "")
+        if self.is_lead:
+            self.store.wait([f"left/{rank}" for rank in range(self.size)])
+        if self.size > 1:
+            dist.destroy_process_group()
 
     def progress(self) -> None:
         """From the first call on, a rank that goes `timeout` without another call is ended."""
         self._last_progress = time.monotonic()
 
-    def watch(self, done: threading.Event) -> None:
-        while not done.wait(min(1.0, self.timeout / 4)):
+    def watch(self) -> None:
+        while not self.ended.wait(min(1.0, self.timeout / 4)):
             if self._last_progress is not None and time.monotonic() - self._last_progress > self.timeout:
                 say(self.lost_message())
                 os._exit(1)
@@ -98,7 +111,6 @@ def joined(place: Place, hardware: HardwareConfig) -> Iterator[Group]:
         )[0]
         store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}", store)
     group = Group(place, device, store, timeout.total_seconds())
-    done = threading.Event()
     try:
         if place.size > 1:
             group.gather(None)
@@ -110,15 +122,14 @@ def joined(place: Place, hardware: HardwareConfig) -> Iterator[Group]:
                 timeout=timeout,
                 device_id=device if gpus else None,
             )
-        threading.Thread(target=group.watch, args=(done,), daemon=True).start()
+        threading.Thread(target=group.watch, daemon=True).start()
         yield group
-        group.gather(None)
+        group.ends_together = True
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
             raise Ended(f"{group.lost_message()}\n{str(error).splitlines()[0]}", 1) from error
         raise
     finally:
-        done.set()
-    if place.size > 1:
-        dist.barrier()  # rank 0 hosts the store, and must outlive the others' last reads
-        dist.destroy_process_group()
+        group.ended.set()
+        if group.ends_together:
+            group.leave()

@@ -1,0 +1,49 @@
+# PYTHON=/path/to/python uses that environment as it is. Otherwise each target sets up .venv first.
+ifeq ($(origin PYTHON),undefined)
+PYTHON := .venv/bin/python
+RUNTIME := .venv/.runtime
+EVERYTHING := .venv/.everything
+endif
+BASE_PYTHON ?= python3
+INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
+
+# Passed on as typed: make must not expand a $ in a user's value.
+unexport ARGS
+WORDS = $(value ARGS)
+STAGES ?= prepare,pretrain,evaluate
+
+.PHONY: pretrain submit test lint bench setup
+
+pretrain: $(RUNTIME)
+	@$(PYTHON) -m pipeline pretrain $(WORDS)
+
+submit: $(RUNTIME)
+	@$(PYTHON) -m pipeline submit $(STAGES) $(WORDS)
+
+test: $(EVERYTHING)
+	$(PYTHON) -m pytest -n 2 --dist loadfile $(WORDS)
+
+lint: $(EVERYTHING)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: $(EVERYTHING) .venv-peers/.ready
+	$(PYTHON) -m benchmarks.race --peers .venv-peers/bin/python $(WORDS)
+
+setup: $(EVERYTHING)
+
+.venv/.runtime: pyproject.toml constraints.txt
+	@echo "Setting up .venv; the first time takes a few minutes." >&2
+	@$(BASE_PYTHON) -m venv .venv
+	@$(INSTALL) --editable . >&2
+	@touch $@
+
+.venv/.everything: .venv/.runtime
+	@$(INSTALL) --editable '.[dev]' >&2
+	@touch $@
+
+.venv-peers/.ready: benchmarks/race/peers.txt
+	$(BASE_PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	@touch $@

@@ -1,0 +1,28 @@
+"""Train a GPT on a corpus, preparing what is missing."""
+
+from functools import partial
+from typing import Any
+
+from pipeline.console import say
+from pipeline.ranks.launch import check_hardware, on_every_rank
+from pipeline.train.corpus import find_corpus
+from pipeline.train.pretraining import PretrainConfig, make_job
+
+Config = PretrainConfig
+
+
+def run(config: Config) -> dict[str, Any] | None:
+    check_hardware(config.hardware)
+    if config.data.source == ("builtin:python",):
+        say(
+            "Training on this interpreter's Python files. For your own text, add data.source=PATH (to ARGS, with make)."
+        )
+    job = make_job(config, find_corpus(config))  # before the ranks meet, so that none waits in a collective
+
+    from pipeline.experiments.summary import closing_summary
+    from pipeline.train.fit import fit
+
+    result = on_every_rank(partial(fit, job), config.hardware)
+    if result is not None and not config.json:
+        print(closing_summary(result))
+    return result

@@ -1,0 +1,66 @@
+"""Types and checks for the `train` and `optim` keys."""
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from data_prep.errors import require
+
+Auto = Literal["auto"]
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    tokens: int | Auto
+    max_repeats: float
+    batch_tokens: int | Auto
+    context: int
+    skip_batches: int
+    micro_batch: int | Auto
+    val_steps: int | Auto
+    val_tokens: int | Auto
+    checkpoint_steps: int | None
+    checkpoint_minutes: float | None
+    keep_checkpoints: int
+
+    def __post_init__(self) -> None:
+        for key in (field.name for field in fields(self) if field.name != "skip_batches"):
+            value = getattr(self, key)
+            require(value in (None, "auto") or value > 0, f"train.{key} must be positive, not {value}.")
+        require(self.skip_batches >= 0, "train.skip_batches cannot be negative.")
+        if self.batch_tokens != "auto":
+            require(
+                self.batch_tokens % self.context == 0,
+                f"train.batch_tokens={self.batch_tokens} is not a whole number of rows of train.context={self.context}. "
+                f"Try {max(1, round(self.batch_tokens / self.context)) * self.context}.",
+            )
+        step = self.context if self.batch_tokens == "auto" else self.batch_tokens
+        require(
+            self.tokens == "auto" or self.tokens >= step,
+            f"train.tokens={self.tokens} is less than one batch of {step} tokens. Raise it, or lower train.batch_tokens.",
+        )
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    name: Literal["muon", "adamw"]
+    lr: float
+    embedding_lr: float
+    head_lr: float
+    gain_lr: float
+    weight_decay: float
+    betas: tuple[float, ...]
+    momentum: float
+    clip: float | None
+    warmup_steps: int
+    decay: Literal["linear", "cosine"]
+    decay_fraction: float
+    final_fraction: float
+
+    def __post_init__(self) -> None:
+        for key in ("lr", "embedding_lr", "head_lr", "gain_lr", "weight_decay", "warmup_steps"):
+            require(getattr(self, key) >= 0, f"optim.{key} cannot be negative.")
+        for key in ("decay_fraction", "final_fraction"):
+            require(0 <= getattr(self, key) <= 1, f"optim.{key} must be from 0 to 1, not {getattr(self, key)}.")
+        require(len(self.betas) == 2 and all(0 <= b < 1 for b in self.betas), "optim.betas takes two values below 1.")
+        require(0 <= self.momentum < 1, f"optim.momentum must be at least 0 and below 1, not {self.momentum}.")
+        require(self.clip is None or self.clip > 0, "optim.clip must be positive, or null for no clipping.")

@@ -1,0 +1,60 @@
+"""The one LightningModule. One Lightning batch is one optimizer step."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from pipeline.model.gpt import GPT
+from pipeline.ranks.group import Group
+from pipeline.train.feed import Batch
+from pipeline.train.objectives import Objective
+from pipeline.train.optimizer import Optimizer
+
+
+class TrainingModule(LightningModule):
+    def __init__(self, model: GPT, objective: Objective, optimizer: Optimizer, group: Group, seed: int) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.model, self.objective, self.optimizer, self.group, self.seed = model, objective, optimizer, group, seed
+
+    def configure_model(self) -> None:
+        """The model arrives sharded and filled; Lightning's FSDP2 strategy only asks that this hook exist."""
+
+    def configure_optimizers(self) -> Optimizer:
+        return self.optimizer
+
+    def training_step(self, batch: Batch) -> dict[str, Tensor]:
+        if self.model.config.dropout:  # masks follow from the step, so a resumed run needs no saved generator
+            torch.manual_seed(
+                int(np.random.SeedSequence([self.seed, batch.step, self.group.rank]).generate_state(1)[0])
+            )
+        loss = torch.zeros((), device=self.group.device)
+        for index, (tokens, targets) in enumerate(zip(batch.tokens, batch.targets, strict=True), 1):
+            with self._gradient_sync(last=index == len(batch.tokens)):
+                share = self.objective(self.model, tokens, targets) / batch.target_count
+                self.manual_backward(share * self.group.size)  # DDP and FSDP average over ranks; shares add up
+            loss += share.detach()
+            self.group.progress()
+        norm = self._clip()
+        optimizer: Any = self.optimizers()
+        optimizer.step()
+        optimizer.zero_grad()
+        return {"loss": loss, "grad_norm": norm}
+
+    def _gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
+        """DDP syncs on the last pass only. FSDP reduces on each, or every rank would hold whole gradients."""
+        strategy = self.trainer.strategy
+        return strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) and not last else nullcontext()
+
+    def _clip(self) -> Tensor:
+        weights = list(self.model.parameters())
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        if (limit := self.optimizer.schedule.optim.clip) is not None:
+            torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
+        return norm.full_tensor() if isinstance(norm, DTensor) else norm

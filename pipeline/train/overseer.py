@@ -1,0 +1,139 @@
+"""All that happens between two steps: logging, validation, saving and stopping."""
+
+import math
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+
+from pipeline.exits import DIVERGED
+from pipeline.experiments.tracker import Tracker
+from pipeline.ranks.group import Group
+from pipeline.ranks.signals import STOP_SIGNALS, StopRequest
+from pipeline.train.config import TrainConfig
+from pipeline.train.feed import Batch
+from pipeline.train.readout import Moment, Readout
+from pipeline.train.saver import Saver, diverged
+from pipeline.train.schedule import Schedule
+
+# A GPU's step is read once the next is queued, so the GPU never waits for the host.
+READ_LAG = {"cuda": 1, "cpu": 0}
+AUTO_VALIDATIONS = 10
+
+
+@dataclass
+class Pace:
+    """Time spent in steps, over all of a run's processes. Each one's first step compiles, and is not `timed`."""
+
+    seconds: float
+    timed_seconds: float
+    timed_steps: int
+
+    def step_seconds(self, steps: int) -> float:
+        return self.timed_seconds / self.timed_steps if self.timed_steps else self.seconds / steps
+
+
+@dataclass(eq=False)
+class Overseer(Callback):
+    """Each rank's wish to stop or save is summed with the loss, so that all ranks act at the same step."""
+
+    schedule: Schedule
+    train: TrainConfig
+    group: Group
+    stop: StopRequest
+    pace: Pace
+    saver: Saver
+    tracker: Tracker | None  # rank 0's
+    validate: Callable[[], dict[str, float]]
+    save: Callable[[int, dict[str, Any]], None]
+    peak_tokens_per_second: float
+
+    def on_train_start(self, *_: Any) -> None:
+        self._unread: deque[tuple[int, float, Readout]] = deque()
+        self._step_start = Moment(self.group.device)
+        self._last_save = time.monotonic()
+        self._first = True
+        self._save_asked = False
+        self._stop_signal: signal.Signals | None = None
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        done, train, device = batch.step + 1, self.train, self.group.device
+        self.saver.check()
+        overdue = time.monotonic() - self._last_save > 60 * (train.checkpoint_minutes or math.inf)
+        wishes = [overdue and self.group.is_lead, *(number in self.stop.received for number in STOP_SIGNALS)]
+        flags = [torch.full((), float(wish), device=device) for wish in wishes]
+        totals = self.group.sum(torch.stack([outputs["loss"], outputs["grad_norm"] / self.group.size, *flags]))
+        readout = Readout(totals, self._step_start)
+        self._step_start = readout.end
+        self._unread.append((done, batch.waited, readout))
+        if READ_LAG[device.type] and len(self._unread) > 1:
+            self._log(self._read())
+
+        last = done == self.schedule.steps
+        val_steps = math.ceil(self.schedule.steps / AUTO_VALIDATIONS) if train.val_steps == "auto" else train.val_steps
+        validates = last or done % val_steps == 0
+        saves = last or done == self.schedule.decay_start or done % (train.checkpoint_steps or math.inf) == 0
+        if validates or saves or self._save_asked or self._stop_signal or not READ_LAG[device.type]:
+            self._pause(self._read(), validates, saves)
+
+    def _pause(self, row: dict[str, Any], validates: bool, saves: bool) -> None:
+        step = row["step"]
+        if validates:
+            row |= self.validate()
+            if not math.isfinite(row["val_loss"]):
+                raise self._diverged(f"The validation loss after step {step} is")
+        self._log(row)
+        if saves := saves or self._save_asked or self._stop_signal is not None:
+            if self.tracker is not None:
+                self.tracker.metrics.sync()
+            self.save(step, row)
+            self._last_save, self._save_asked = time.monotonic(), False
+        if self._stop_signal and step < self.schedule.steps:
+            self.group.on_lead(self.saver.wait)
+            message = f"Stopped by {self._stop_signal.name} and saved at step {step}. The same command resumes."
+            raise self.group.end(message, 128 + self._stop_signal)
+        if validates or saves:
+            self._step_start = Moment(self.group.device)
+
+    def _read(self) -> dict[str, Any]:
+        step, waited, readout = self._unread.popleft()
+        (loss, grad_norm, overdue, *stops), seconds = readout.read()
+        if not math.isfinite(loss + grad_norm):
+            raise self._diverged(f"The {'gradient' if math.isfinite(loss) else 'loss'} of step {step} is")
+        self._save_asked |= overdue > 0
+        for number, asked in zip(STOP_SIGNALS, stops, strict=True):
+            self._stop_signal = number if asked else self._stop_signal
+        schedule = self.schedule
+        self.pace.seconds += seconds
+        row = {
+            "step": step,
+            "tokens": step * schedule.batch_tokens,
+            "seconds": round(self.pace.seconds, 3),
+            "loss": loss,
+            "lr": schedule.optim.lr * schedule.rate_factor(step - 1),
+            "grad_norm": grad_norm,
+            "data_wait_seconds": round(waited, 5),
+        }
+        if not self._first:
+            self.pace.timed_seconds += seconds
+            self.pace.timed_steps += 1
+            rate = schedule.batch_tokens / seconds
+            row |= {"tokens_per_second": round(rate, 1), "mfu": round(rate / self.peak_tokens_per_second, 4)}
+        if self.group.device.type == "cuda":
+            row["memory_bytes"] = torch.cuda.max_memory_allocated()
+        self._first = False
+        return row
+
+    def _log(self, row: dict[str, Any]) -> None:
+        if self.tracker is not None:
+            left = (self.schedule.steps - row["step"]) * self.pace.step_seconds(row["step"])
+            self.tracker.log(row, left if self.pace.timed_steps else None)
+
+    def _diverged(self, what: str) -> Exception:
+        self.group.on_lead(self.saver.wait)  # a good checkpoint may still be on its way to the disk
+        return self.group.end(diverged(what), DIVERGED)

@@ -1,0 +1,82 @@
+"""Sharding, compilation and recomputation, applied to the model from outside."""
+
+import math
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from pipeline.experiments.checkpoints import Pieces
+from pipeline.model.config import ModelConfig
+from pipeline.model.folder import empty_model
+from pipeline.model.gpt import GPT
+from pipeline.model.initial import initial_value
+from pipeline.ranks.group import Group
+from pipeline.train.tuning import Tuning
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The rows that this rank holds, as a plain tensor on the same memory."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def first_row(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 0
+    shards = tensor.device_mesh
+    return min(len(tensor), shards.get_local_rank("shard") * math.ceil(len(tensor) / shards.size(-1)))
+
+
+def weight_pieces(model: GPT) -> Pieces:
+    return {f"model/{name}": (first_row(weight), local(weight)) for name, weight in model.named_parameters()}
+
+
+def build_model(config: ModelConfig, tuning: Tuning, group: Group) -> tuple[GPT, dist.ProcessGroup | None]:
+    """The model with unset weights, never whole on a device that shards it; and the ranks that share Muon's work."""
+    model = empty_model(config)
+    model.compute_dtype = tuning.dtype
+    speed_up(model, tuning, group.device)
+    sharers = dist.group.WORLD if group.size > 1 else None
+    if tuning.shards > 1:
+        shape = {"replicate": group.size // tuning.shards, "shard": tuning.shards}
+        shape = {name: size for name, size in shape.items() if size > 1}
+        mesh = init_device_mesh(group.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        shard(model, mesh, tuning.dtype)
+        sharers = mesh.get_group("shard")
+    return model.to_empty(device=group.device), sharers
+
+
+def speed_up(model: GPT, tuning: Tuning, device: torch.device) -> None:
+    """Only `forward` is replaced, so names and FSDP's hooks stay outside what is compiled."""
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    for block in model.blocks:
+        block.attention.prefer_cudnn = hopper  # slower than the flash kernel on Ampere and Blackwell
+        if tuning.recompute:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if tuning.compiled:
+        torch.compiler.reset()  # an earlier run of a sweep must not use up this one's recompilations
+        torch._dynamo.config.recompile_limit = 32  # Muon has a variant for each shape of matrix
+        compiled = torch.compile(fullgraph=True, dynamic=False)
+        for module in (*model.blocks, model.norm):
+            module.forward = compiled(module.forward)
+        model.score_chunk = compiled(model.score_chunk)
+        # FlexAttention is quadratic unless compiled, and has neither dropout nor a backward pass on the CPU.
+        model.use_flex = device.type == "cuda" and model.config.dropout == 0 and model.config.head_size >= 16
+
+
+def shard(model: GPT, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+    # FSDP's defaults would sum gradients in bf16, and round the rotary tables on their way into a block.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+
+
+def initialize(model: GPT, seed: int) -> None:
+    for name, weight in model.named_parameters():
+        rows, first = local(weight), first_row(weight)
+        rows.copy_(initial_value(model.config, name, weight.shape, seed)[first : first + len(rows)])

@@ -1,0 +1,131 @@
+"""Saving in the background and finding what to resume from. The format is in experiments/checkpoints.py."""
+
+import math
+import pickle
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_prep.errors import UserError
+from data_prep.files import writing_to
+from pipeline.console import say
+from pipeline.exits import DIVERGED, Ended
+from pipeline.experiments import checkpoints
+from pipeline.experiments.checkpoints import Checkpoint, Damaged, Pieces
+from pipeline.ranks.group import Group
+
+
+def newest_whole(folder: Path, group: Group) -> Checkpoint | None:
+    """Damaged checkpoints that are newer than it are renamed, not deleted."""
+
+    def tidy() -> list[int]:
+        for left_by_a_kill in folder.glob(".step-*.partial"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        return checkpoints.saved_steps(folder)
+
+    for step in reversed(group.on_lead(tidy)):
+        checkpoint = Checkpoint(checkpoints.folder_for(folder, step))
+        if not (damage := _find_damage(checkpoint, group)):
+            return checkpoint
+        if group.is_lead:
+            say(f"warning: {damage} Going back to the checkpoint before it, or to the start.")
+            checkpoint.path.rename(folder / f"damaged-{checkpoint.path.name}-{time.time_ns()}")
+    return None
+
+
+def _find_damage(checkpoint: Checkpoint, group: Group) -> str:
+    try:
+        checkpoint.verify(group.rank, group.size)
+        damage = ""
+    except Damaged as error:
+        damage = str(error)
+    return max(group.gather(damage))
+
+
+def own_share(pieces: Pieces, group: Group, shards: int) -> Pieces:
+    """Ranks that hold the same rows each write a part of them."""
+    copy, copies = group.rank // shards, group.size // shards
+    share = {}
+    for name, (first, rows) in pieces.items():
+        if name.startswith("muon/") and shards == 1:  # no other rank has it
+            share[name] = (first, rows)
+        elif len(part := rows[copy * (each := math.ceil(len(rows) / copies)) :][:each]):
+            share[name] = (first + copy * each, part)
+    return share
+
+
+class Saver:
+    """Training stands still only while its state is copied to host memory. Ranks report through the store."""
+
+    def __init__(self, folder: Path, group: Group, keep: Callable[[list[int]], Any]) -> None:
+        self.folder, self.group, self.keep = folder, group, keep
+        self._copies: dict[str, Tensor] = {}
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, step: int, pieces: Pieces, state: dict[str, Any]) -> None:
+        self.wait()
+        on_gpu = self.group.device.type == "cuda"
+        for name, (_, rows) in pieces.items():
+            if name not in self._copies:
+                self._copies[name] = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=on_gpu)
+            self._copies[name].copy_(rows, non_blocking=on_gpu)
+        if on_gpu:
+            torch.cuda.synchronize()
+        copies = {name: (first, self._copies[name]) for name, (first, _) in pieces.items()}
+        self._writing = self._thread.submit(self._write, step, copies, state)
+
+    def check(self) -> None:
+        """Raise if the last save has failed."""
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def _write(self, step: int, pieces: Pieces, state: dict[str, Any]) -> None:
+        partial = checkpoints.partial_folder(self.folder, step)
+        report: Any
+        try:
+            if not all(rows.sum().isfinite() for _, rows in pieces.values()):
+                raise Ended(diverged(f"The weights or the optimizer's state after step {step} are"), DIVERGED)
+            with writing_to(checkpoints.folder_for(self.folder, step)):
+                report = checkpoints.write_pieces(partial, self.group.rank, pieces)
+        except (UserError, Ended) as error:
+            report = error
+        self.group.store.set(f"saved/{step}/{self.group.rank}", pickle.dumps(report))  # type: ignore[arg-type]
+        if not self.group.is_lead:
+            return
+        reports = self._reports(step)
+        for report in reports:
+            if isinstance(report, Exception):
+                shutil.rmtree(partial, ignore_errors=True)
+                raise report
+        with writing_to(self.folder):
+            checkpoints.commit(self.folder, step, {name: crc for each in reports for name, crc in each.items()}, state)
+            steps = checkpoints.saved_steps(self.folder)
+            for old in set(steps) - set(self.keep(steps)):
+                checkpoints.remove(self.folder, old)
+
+    def _reports(self, step: int) -> list[Any]:
+        keys = [f"saved/{step}/{rank}" for rank in range(self.group.size)]
+        # Polled, because a blocking wait would lock the main thread out of the store.
+        while not self.group.store.check(keys):
+            if self.group.ended.wait(0.02):
+                raise Ended(self.group.lost_message(), 1)
+        return [pickle.loads(self.group.store.get(key)) for key in keys]
+
+
+def diverged(what: str) -> str:
+    return (
+        f"error: {what} not finite, so the run has stopped; its earlier checkpoints are intact.\n"
+        "Lower optim.lr in a new run, or in a branch: from=NAME@STEP name=NEW, perhaps with train.skip_batches=N."
+    )

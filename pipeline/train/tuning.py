@@ -1,0 +1,100 @@
+"""What each `auto` of the hardware and the micro-batch comes to. None of them changes what is learned."""
+
+import math
+import os
+import shutil
+import time
+from dataclasses import dataclass
+
+import torch
+
+from pipeline.hardware import HardwareConfig, pick_dtype
+from pipeline.ranks.group import Group
+from pipeline.train.config import TrainConfig
+from pipeline.train.cost import PEAK_FLOPS, Cost
+from pipeline.train.schedule import Schedule
+
+USABLE_MEMORY = 0.8  # the rest is for fragmentation, communication buffers and the estimate's error
+REPLICATED_MEMORY = 0.45  # state beyond this share leaves DDP too little for a fast micro-batch
+PASS_TOKENS = {"cuda": 2**17, "cpu": 2**11}  # larger passes are no faster
+COMPILE_FLOPS = {"cuda": 1e14, "cpu": 1e14}  # shorter runs end sooner uncompiled
+
+
+@dataclass(frozen=True)
+class Tuning:
+    dtype: torch.dtype
+    shards: int  # the ranks that one copy of the model is split over
+    compiled: bool
+    recompute: bool
+    micro_batch: int
+
+
+def tune(cost: Cost, schedule: Schedule, train: TrainConfig, hardware: HardwareConfig, group: Group) -> Tuning:
+    """Estimated from what the poorest rank has, so all ranks agree without a trial step."""
+    device = group.device
+    memory = min(group.gather(device_memory(device, group.local_size)))
+    dtype = pick_dtype(hardware.precision, device)
+    dtype = dtype if all(group.gather(dtype == torch.bfloat16)) else torch.float32
+    compiled = hardware.compile
+    if compiled == "auto":
+        worth_it = cost.flops_per_token * schedule.tokens > COMPILE_FLOPS[device.type]
+        compiled = worth_it and all(group.gather(can_compile(device)))
+
+    def state(shards: int) -> int:
+        return cost.state_bytes(schedule.optim.name == "muon", shards, group.size)
+
+    options = {"ddp": 1, "hsdp": group.local_size, "fsdp": group.size}
+    roomy = [shards for shards in options.values() if state(shards) < REPLICATED_MEMORY * memory]
+    shards = min(roomy, default=group.size) if hardware.strategy == "auto" else options[hardware.strategy]
+
+    def fits(rows: int, recompute: bool) -> bool:
+        needed = cost.pass_bytes(rows, dtype.itemsize, bool(compiled), recompute, device.type == "cuda")
+        return state(shards) + needed < USABLE_MEMORY * memory
+
+    rank_rows = math.ceil(schedule.rows / group.size)
+    fewest = 1 if train.micro_batch == "auto" else min(train.micro_batch, rank_rows)
+    recompute = hardware.activation_checkpointing
+    if recompute == "auto":
+        recompute = not fits(fewest, False)
+    micro_batch = fewest
+    if train.micro_batch == "auto":
+        limit = min(rank_rows, PASS_TOKENS[device.type] // schedule.context)
+        most = max((rows for rows in range(1, limit + 1) if fits(rows, recompute)), default=1)
+        # Every pass has one shape, so pick a size that leaves the fewest filler rows.
+        micro_batch = min(range(most, most // 2, -1), key=lambda rows: -rank_rows % rows)
+    return Tuning(dtype, shards, compiled, recompute, micro_batch)
+
+
+def device_memory(device: torch.device, sharers: int) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // (2 * sharers)
+
+
+def can_compile(device: torch.device) -> bool:
+    """Inductor needs a C++ compiler for the CPU; for a GPU, Triton needs a C compiler and Python's headers."""
+    import sysconfig
+
+    has_headers = os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))  # noqa: PTH110, PTH118
+    if device.type == "cpu":
+        return has_headers and shutil.which(os.environ.get("CXX", "g++")) is not None
+    from torch.utils._triton import has_triton
+
+    return has_headers and has_triton() and shutil.which(os.environ.get("CC", "gcc")) is not None
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """What MFU divides by: the data sheet's figure for a known GPU in bf16, else the best rate of a large matmul."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    words = f" {name.replace('-', ' ')} "
+    listed = [peak for part, peak in PEAK_FLOPS.items() if f" {part} " in words]
+    if listed and dtype == torch.bfloat16:
+        return listed[0]
+    size = 8192 if device.type == "cuda" else 768
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

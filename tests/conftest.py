@@ -1,0 +1,27 @@
+import os
+
+# Set before any library reads them. Tests never contact W&B, and xdist already uses every core.
+os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+
+import pytest
+from hypothesis import settings
+
+from tests.helpers import pretrain, write_corpus
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("text") / "corpus.jsonl")
+
+
+@pytest.fixture(scope="session")
+def shards(corpus, tmp_path_factory):
+    """The corpus, prepared once: pass it as data.source."""
+    from pipeline.experiments.run import Run
+
+    root = tmp_path_factory.mktemp("prepared")
+    pretrain(root, corpus, "name=first", "train.tokens=256")
+    return Run(root, "first").corpus().sets[0].path
