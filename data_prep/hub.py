@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from data_prep.artifacts import digest_of
-from data_prep.errors import UserError, require
+from data_prep.errors import SourceMissing, UserError, require
 from data_prep.files import read_json, write_json
 from data_prep.progress import say
 
@@ -70,11 +70,11 @@ def list_files(name: str, listings: Path | None) -> dict[str, int]:
         if saved and not _is_refusal(error):
             return saved["files"]
         if _is_refusal(error):
-            raise UserError(
+            raise SourceMissing(
                 f"{name} is neither a path here nor a Hub data set that you can read. "
                 "Check the spelling; a private or gated one needs `hf auth login`."
             ) from error
-        raise UserError(
+        raise SourceMissing(
             f"{name} is not a path here, and the Hub cannot be reached ({_cause(error)}). "
             "Check the spelling, or run `gptpipe prepare fetch=true` on this root where there is a network."
         ) from error

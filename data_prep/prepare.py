@@ -10,6 +10,7 @@ from data_prep.artifacts import Store, digest_of
 from data_prep.config import DataConfig, TokenizerConfig
 from data_prep.errors import require
 from data_prep.inputs import InputFile
+from data_prep.mixtures import separated
 from data_prep.progress import say
 from data_prep.records import Reading
 from data_prep.sampling import training_sample
@@ -27,14 +28,13 @@ def prepare(data: DataConfig, tokenizer: TokenizerConfig, root: Path, needed_tok
     """`needed_tokens` is the run's budget, which bounds a Hub corpus under data.max_tokens=auto."""
     tokenizer_folder, sets = _plan(data, tokenizer, root, needed_tokens)
     folders = [each.path if isinstance(each, ShardSet) else each.obtain() for each in sets]
-    return Corpus.open(folders, tokenizer_folder)
+    return Corpus.open(separated(Corpus.open(folders).sets, root), tokenizer_folder)
 
 
 def prepare_part(
     data: DataConfig, tokenizer: TokenizerConfig, root: Path, needed_tokens: int, part: int, parts: int
 ) -> None:
     """One task of a SLURM array. `prepare` then finishes, with the shards that it would have made alone."""
-    require(0 <= part < parts, f"part={part} must be from 0 to parts - 1, and parts is {parts}.")
     for each in _plan(data, tokenizer, root, needed_tokens)[1]:
         if isinstance(each, ShardBuilder):
             each.run_part(part, parts)

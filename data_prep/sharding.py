@@ -18,6 +18,7 @@ from data_prep.duplicates import judge
 from data_prep.encoder import load_gigatoken
 from data_prep.errors import UserError
 from data_prep.inputs import InputFile
+from data_prep.inspection import listed
 from data_prep.progress import progress, say
 from data_prep.range_files import RangeFile, RangeTokenizer
 from data_prep.ranges import spans
@@ -152,7 +153,7 @@ class ShardBuilder:
 
     def _too_few(self, counts: dict[str, Any]) -> UserError:
         train, val = (counts["splits"][split]["documents"] for split in ("train", "val"))
-        removed = ", ".join(f"{count:,} {why.replace('_', ' ')}" for why, count in counts["removed"].items() if count)
+        removed = listed(counts["removed"])
         mend = "Add text or give data.validation"
         if counts["removed"]["bad_records"]:
             mend = "data.bad_records=stop shows what is wrong"
@@ -160,5 +161,5 @@ class ShardBuilder:
             mend = "Add text or raise data.max_tokens"
         return UserError(
             f"{self.inputs.typed} is too small: it leaves {train:,} documents for training and {val:,} for validation"
-            f"{f' (removed: {removed})' if removed else ''}, and each needs one. {mend}."
+            f"{f' (removed {removed})' if removed else ''}, and each needs one. {mend}."
         )

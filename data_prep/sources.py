@@ -55,14 +55,20 @@ def resolve(typed: str, python_bytes: int = 0, listings: Path | None = None) -> 
         name = Path(re.split(r"[^/]*[*?\[]", str(path))[0]).absolute().name
         found = (each for match in matches for each in (_folder_files(match) if match.is_dir() else [match]))
         files = _readable(typed, dict.fromkeys(found))
-    elif (parts := hub.NAME.fullmatch(typed)) and path.suffix.lower() not in FORMATS and not split_name(typed)[2]:
-        name = parts["repo"].split("/")[1]
+    elif _may_be_on_hub(typed):
+        name = re.split("[/:@]", typed)[1]
         files = [InputFile.at(*entry) for entry in hub.list_files(typed, listings).items()]
     else:
         near = get_close_matches(str(path), map(str, path.parent.glob("*")), 1, 0.8) if len(typed) < 255 else []
         mend = f"Did you mean {near[0]}?" if near else "Name a file, folder, glob or Hub data set (org/name)."
         raise SourceMissing(f"{typed} does not exist and matches no file. {mend}")
     return Source(typed, re.sub(r"[^\w.-]+", "_", name).strip("._")[:32] or "corpus", tuple(files))
+
+
+def _may_be_on_hub(typed: str) -> bool:
+    """`data/missing` is a mistyped path where there is a folder `data`, and so is anything with a file's extension."""
+    _, suffix, packing = split_name(typed)
+    return bool(hub.NAME.fullmatch(typed)) and not (suffix in FORMATS or packing or Path(typed).parent.is_dir())
 
 
 def _local_file(path: Path) -> InputFile:
@@ -82,7 +88,8 @@ def _readable(typed: str, paths: Iterable[Path]) -> list[InputFile]:
             (binary if file.is_binary() else files).append(file)
     if binary:
         say(f"Leaving out {len(binary):,} files of {typed} that are not text, such as {binary[0].location}")
-    require(files, f"{typed} holds no file with text in it. Name another folder or glob.")
+    if not files:
+        raise SourceMissing(f"{typed} holds no file with text in it. Name another folder or glob.")
     return files
 
 

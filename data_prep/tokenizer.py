@@ -85,14 +85,15 @@ class Tokenizer:
         return digest_of([self.backend.to_str(), self.start_id, self.end_id])
 
     @cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
+    def literal(self) -> tokenizers.Tokenizer:
+        """A copy of the backend to which text that spells a control token is ordinary text."""
         literal = tokenizers.Tokenizer.from_str(self.backend.to_str())
         literal.encode_special_tokens = True
         return literal
 
     def encode_documents(self, texts: Sequence[str]) -> list[list[int]]:
         """Adds no ids, and text that spells a control token stays ordinary text."""
-        return [each.ids for each in self._literal.encode_batch_fast(texts, add_special_tokens=False)]
+        return [each.ids for each in self.literal.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_prompt(self, text: str) -> list[int]:
         """As the folder's AutoTokenizer does."""

@@ -1,0 +1,68 @@
+"""Show what the model will see of a corpus, or how a text is cut into tokens."""
+
+from dataclasses import dataclass
+from itertools import cycle
+from textwrap import indent
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from data_prep.errors import require
+from data_prep.inspection import counts, cut_into_tokens, describe, document_lengths, sample_rows
+from data_prep.shards import ShardSet
+from data_prep.tokenizer import Tokenizer
+from pipeline.console import printable, table
+from pipeline.train.corpus import find_corpus
+from pipeline.train.pretraining import PretrainConfig
+
+COLOURS = ("black on light_sky_blue1", "black on light_goldenrod2", "black on pale_green1", "black on plum2")
+
+
+@dataclass(frozen=True)
+class Config(PretrainConfig):
+    text: str | None
+    samples: int
+    sample_tokens: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.samples >= 0 and self.sample_tokens > 0, "samples must be 0 or more, and sample_tokens 1 or more.")
+
+
+def run(config: Config) -> dict[str, Any]:
+    if config.text is not None:
+        return _inspect_text(config.text, config)
+    corpus = find_corpus(config)
+    tokenizer = Tokenizer.load(corpus.tokenizer)
+    return {"vocab_size": tokenizer.vocab_size, "sets": [_inspect_set(each, tokenizer, config) for each in corpus.sets]}
+
+
+def _inspect_set(shards: ShardSet, tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
+    counted, train = counts(shards), shards.split("train")
+    lengths = document_lengths(train)
+    samples = sample_rows(train, tokenizer, config.samples, config.sample_tokens, config.seed)
+    if not config.json:
+        rows = describe(counted) | {
+            "lengths": ", ".join(f"{name} {length:,}" for name, length in lengths.items()) + " tokens",
+            "vocabulary": f"{tokenizer.vocab_size:,} entries",
+        }
+        print(f"{shards.name}\n{table(rows)}")
+        for number, sample in enumerate(samples, 1):
+            print(f"\nSample {number}\n{indent(printable(sample), '  | ', lambda _: True)}")
+        print()
+    return counted | {"lengths": lengths, "samples": samples}
+
+
+def _inspect_text(text: str, config: Config) -> dict[str, Any]:
+    require(text == text.encode(errors="replace").decode(), "text is not UTF-8. Set the terminal's encoding to UTF-8.")
+    pieces = cut_into_tokens(text, Tokenizer.load(config.tokenizer.reuse or find_corpus(config).tokenizer))
+    ids = [each for _, piece_ids in pieces for each in piece_ids]
+    if not config.json:
+        console = Console(soft_wrap=True)
+        shown = [
+            Text(printable(piece).replace("\n", "↵\n"), colour) for (piece, _), colour in zip(pieces, cycle(COLOURS))
+        ]
+        console.print(Text("" if console.color_system and not console.no_color else "|").join(shown))
+        print(f"{len(ids):,} tokens for {len(text.encode()):,} bytes: {ids}")
+    return {"pieces": [piece for piece, _ in pieces], "token_ids": ids}
