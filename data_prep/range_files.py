@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,6 @@ from data_prep.files import atomic_file
 from data_prep.ranges import Range
 from data_prep.shards import id_dtype
 from data_prep.shingles import BANDS, band_keys
-from data_prep.tokenizer import Tokenizer
 
 
 def row_dtype(bands: int) -> np.dtype:
@@ -58,17 +56,10 @@ def with_offsets(files: Iterable[RangeFile]) -> Iterable[tuple[RangeFile, int, n
         offset += len(rows)
 
 
-@dataclass
+@dataclass(frozen=True)
 class RangeTokenizer:
-    """Sent to each worker once, where it loads its own encoder."""
-
-    tokenizer_folder: Path
     cleaner: Cleaner
-    use_gigatoken: bool
-
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(Tokenizer.load(self.tokenizer_folder), self.use_gigatoken)
+    encoder: Encoder
 
     def __call__(self, read: Range, for_training: bool, ends_span: bool, out: RangeFile) -> None:
         cleaned = [self.cleaner.clean(text, for_training) for text in read()]
@@ -83,8 +74,8 @@ class RangeTokenizer:
         if near and texts:
             rows["bands"][kept] = [band_keys(text) for _, text, _ in cleaned if text]
 
-        tokenizer = self._encoder.tokenizer
-        encoded = self._encoder.encode(texts)
+        tokenizer = self.encoder.tokenizer
+        encoded = self.encoder.encode(texts)
         start = np.array([tokenizer.start_id], np.uint32)
         end = [np.array([tokenizer.end_id], np.uint32)] if tokenizer.end_id != tokenizer.start_id else []
         rows["tokens"][kept] = [1 + len(ids) + len(end) for ids in encoded]

@@ -15,7 +15,7 @@ from data_prep.cleaning import Cleaner, make_cleaner
 from data_prep.config import DataConfig
 from data_prep.digests import content_digest
 from data_prep.duplicates import judge
-from data_prep.encoder import load_gigatoken
+from data_prep.encoder import Encoder
 from data_prep.errors import UserError
 from data_prep.inputs import InputFile
 from data_prep.inspection import listed
@@ -88,8 +88,8 @@ class ShardBuilder:
     def _tokenized(self, part: int = 0, parts: int = 1) -> Iterator[Iterator[tuple[RangeFile, int, int]]]:
         """Range files in order, each with its counts of documents and tokens. They are made as they are asked for."""
         inputs, data = self.inputs, self.data
-        fast = data.encoder == "gigatoken" and load_gigatoken(self.tokenizer) is not None
-        if data.encoder == "gigatoken" and not fast:
+        encoder = Encoder(self.tokenizer_folder, data.encoder == "gigatoken", self.tokenizer)
+        if data.encoder == "gigatoken" and encoder.fast is None:
             say("gigatoken does not support this tokenizer, so the slower tokenizers encodes the corpus")
         tasks = chain.from_iterable(
             tasks_of(
@@ -114,7 +114,7 @@ class ShardBuilder:
                 report(text_bytes / size, f"{tokens:,} tokens")
                 yield file, len(rows), count
 
-        tokenize = RangeTokenizer(self.tokenizer_folder, inputs.cleaner, fast)
+        tokenize = RangeTokenizer(inputs.cleaner, encoder)
         with progress(f"Tokenizing {inputs.name}") as report, closing(run_tasks(tasks, tokenize, workers)) as files:
             yield counted()
 

@@ -38,6 +38,10 @@ class Tokenizer:
         self.end_id: int = ids[named["eos_token"]]
         self.start_id: int = ids[named.get("bos_token", named["eos_token"])]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out `literal`, whose one setting a pickle would lose."""
+        return Tokenizer, (self.backend, self.named, self.chat_template)
+
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
         backend = tokenizers.Tokenizer(models.BPE())
