@@ -17,7 +17,7 @@ from pipeline.ranks.group import Group
 from pipeline.ranks.signals import STOP_SIGNALS, StopRequest
 from pipeline.train.config import TrainConfig
 from pipeline.train.feed import Batch
-from pipeline.train.readout import Moment, Readout
+from pipeline.train.readout import Moment, Readout, peak_memory
 from pipeline.train.saver import Saver, diverged
 from pipeline.train.schedule import Schedule
 
@@ -118,14 +118,13 @@ class Overseer(Callback):
             "lr": schedule.optim.lr * schedule.rate_factor(step - 1),
             "grad_norm": grad_norm,
             "data_wait_seconds": round(waited, 5),
+            "memory_bytes": peak_memory(self.group.device),
         }
         if not self._first:
             self.pace.timed_seconds += seconds
             self.pace.timed_steps += 1
             rate = schedule.batch_tokens / seconds
             row |= {"tokens_per_second": round(rate, 1), "mfu": round(rate / self.peak_tokens_per_second, 4)}
-        if self.group.device.type == "cuda":
-            row["memory_bytes"] = torch.cuda.max_memory_allocated()
         self._first = False
         return row
 

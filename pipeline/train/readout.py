@@ -1,9 +1,18 @@
 """Getting a step's numbers and its duration to the host without making the device wait."""
 
+import resource
+import sys
 import time
 
 import torch
 from torch import Tensor
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: of a GPU's tensors, or of this whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class Moment:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from data_prep.shards import Corpus, TokenStream
@@ -15,11 +16,18 @@ from pipeline.ranks.group import Group
 from pipeline.train.feed import Share
 
 
-def sample_starts(stream: TokenStream, context: int, most_tokens: int) -> np.ndarray:
-    """Windows spread evenly over the split. The last may be short."""
+def sample_passes(
+    stream: TokenStream, context: int, most_tokens: int, rank: int, ranks: int, micro_batch: int, pin: bool
+) -> tuple[Tensor, Tensor]:
+    """A rank's tokens and targets, from windows spread evenly over the split. The last may be short."""
     count = math.ceil((len(stream) - 1) / context)
-    taken = min(count, math.ceil(most_tokens / context))
-    return np.arange(taken) * count // taken * context
+    share = Share(min(count, math.ceil(most_tokens / context)), rank, ranks, micro_batch)
+    windows = np.full((len(share.rows), context + 1), NO_TARGET)
+    for window, row in zip(windows, share.rows, strict=True):
+        start = row * count // share.total * context
+        ids = stream.read(start, min(context + 1, len(stream) - start))
+        window[: len(ids)] = ids
+    return share.in_passes(windows, pin)
 
 
 class Validation:
@@ -29,16 +37,8 @@ class Validation:
         self.group = group
         self.weights = torch.tensor(weights, dtype=torch.float64) / sum(weights)
         self.byte_lengths = torch.from_numpy(Tokenizer.load(corpus.tokenizer).byte_lengths()).to(group.device)
-        self.samples = {}
-        for shards in corpus.sets:
-            stream = shards.split("val")
-            starts = sample_starts(stream, context, most_tokens)
-            share = Share(len(starts), group.rank, group.size, micro_batch)
-            windows = np.full((len(share.rows), context + 1), NO_TARGET)
-            for window, start in zip(windows, starts[share.rows], strict=True):
-                ids = stream.read(start, min(context + 1, len(stream) - start))
-                window[: len(ids)] = ids
-            self.samples[shards.name] = share.in_passes(windows, pin=group.device.type == "cuda")
+        layout = (context, most_tokens, group.rank, group.size, micro_batch, group.device.type == "cuda")
+        self.samples = {shards.name: sample_passes(shards.split("val"), *layout) for shards in corpus.sets}
 
     @torch.no_grad()  # not inference_mode, under which FSDP's gathered weights could not be trained afterwards
     def run(self, model: GPT) -> dict[str, float]:
