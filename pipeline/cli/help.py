@@ -35,8 +35,12 @@ def stage_help(stage: str, words: Sequence[str], config_dirs: Sequence[Path]) ->
 
 
 def key_meanings(stage: str) -> dict[str, str]:
-    """The stage's own file has the last word, then each group's base file."""
-    files = sorted(CONF.rglob("*.yaml"), key=lambda file: (file.stem == stage, file.stem in ("base", "pretrain")))
+    """The stage's own file has the last word, then the files that it includes, then each group's base file."""
+    included = re.findall(r"^  - (\w+)$", (CONF / f"{stage}.yaml").read_text("utf-8"), re.MULTILINE)
+    files = sorted(
+        CONF.rglob("*.yaml"),
+        key=lambda file: (file.stem == stage, file.stem in included, file.stem in ("base", "pretrain")),
+    )
     meanings = {}
     for file in files:
         text = file.read_text("utf-8")

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from data_prep.errors import UserError, require
 from data_prep.files import read_json
 from data_prep.hub import download_model_files
-from data_prep.files import read_json
 from data_prep.tokenizer import Tokenizer
 from pipeline.config import convert, suggestion
 from pipeline.experiments.checkpoints import Checkpoint, folder_for, saved_steps

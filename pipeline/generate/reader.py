@@ -12,6 +12,10 @@ PROMPT_CHUNK = 1024  # tokens in one pass over a long prompt, which bounds the m
 CAPACITY_MULTIPLE = 256  # so that similar requests share one cache
 
 
+def next_logits(model: GPT, tokens: Tensor, positions: Tensor | None, cache: Cache) -> Tensor:
+    return model.logits(model.hidden(tokens, positions, cache)[:, -1])
+
+
 class Reader:
     """Each call returns the logits of every row's next token.
 
@@ -40,9 +44,9 @@ class Reader:
         padded = any(len(row) < longest for row in kept)
         for start in range(self.cache.length, longest, PROMPT_CHUNK):
             chunk = slice(start, start + PROMPT_CHUNK)
-            hidden = self.model.hidden(tokens[:, chunk], positions[:, chunk] if padded else None, self.cache)
+            logits = next_logits(self.model, tokens[:, chunk], positions[:, chunk] if padded else None, self.cache)
         self.rows = kept
-        return self.model.logits(hidden[:, -1])
+        return logits
 
     def append(self, tokens: Sequence[int]) -> Tensor:
         context = self.model.config.context
@@ -77,4 +81,4 @@ class Reader:
     def _step(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
         ids, places = torch.tensor([tokens, positions], device=self.device)[..., None]
         padded = min(positions) < self.cache.length
-        return self.model.logits(self.model.hidden(ids, places if padded else None, self.cache)[:, -1])
+        return next_logits(self.model, ids, places if padded else None, self.cache)

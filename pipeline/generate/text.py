@@ -1,6 +1,6 @@
 """New tokens as text: cut at a stop string, and streamed without half a character or half a stop string."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,3 +42,11 @@ class Speller:
         text = self.completion(ids).text.rstrip("\ufffd")
         begun = [size for stop in self.stop for size in range(1, len(stop)) if text.endswith(stop[:size])]
         return text[: len(text) - max(begun, default=0)]
+
+
+def pieces(stream: Iterable[Completion]) -> Iterator[tuple[str, Completion]]:
+    """Each completion of a stream, after the text that it adds."""
+    shown = 0
+    for completion in stream:
+        yield completion.text[shown:], completion
+        shown = max(shown, len(completion.text))

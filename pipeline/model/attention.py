@@ -1,5 +1,7 @@
 """Causal self-attention with any number of key-value heads, and the choice of its kernel."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -48,6 +50,8 @@ class Attention(nn.Module):
 
     def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         group = q.shape[1] // k.shape[1]
+        if q.shape[2] == 1 and layout.cache is not None:
+            return _decode(q, k, v, layout.mask)
         if group > 1 and q.is_cuda and (layout.mask is not None or q.dtype == torch.float32):
             # In these cases only the quadratic kernel shares heads by itself.
             k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
@@ -59,9 +63,18 @@ class Attention(nn.Module):
                 v,
                 attn_mask=layout.mask,
                 dropout_p=self.dropout if self.training else 0.0,
-                is_causal=layout.mask is None and q.shape[2] > 1,
+                is_causal=layout.mask is None,
                 enable_gqa=group > 1,
             )
+
+
+def _decode(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """One new token. The heads that share keys go in as the queries of one head, so the cache is read only once."""
+    by_key = (k.shape[1], -1)
+    if mask is not None and mask.shape[1] > 1:
+        mask = mask[:, :, 0].unflatten(1, by_key)
+    with sdpa_kernel(GENERAL_KERNELS) if q.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(q[:, :, 0].unflatten(1, by_key), k, v, mask).reshape(q.shape)
 
 
 def _flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:

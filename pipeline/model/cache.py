@@ -1,5 +1,6 @@
 """What decoding remembers of earlier tokens. The caller owns it; modules hold no state."""
 
+import torch
 from torch import Tensor, nn
 
 
@@ -11,6 +12,14 @@ class Cache:
         self.length = 0  # slots filled by earlier forward passes; the model advances it
         self.buffers: dict[tuple[nn.Module, str], Tensor] = {}
 
+    def slots(self, time: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The slots of `time` new tokens, and all those that `extend` will return."""
+        slots = torch.arange(self.length + time, device=device)
+        return slots[self.length :], slots
+
+    def advance(self, time: int) -> None:
+        self.length += time
+
     def extend(self, owner: nn.Module, name: str, new: Tensor) -> Tensor:
         """Store `new`, whose last but one axis is time, and return it after all that came before."""
         if (owner, name) not in self.buffers:
@@ -19,6 +28,10 @@ class Cache:
         end = self.length + new.shape[-2]
         buffer[..., self.length : end, :] = new
         return buffer[..., :end, :]
+
+    def recent(self, owner: nn.Module, new: Tensor, count: int) -> Tensor:
+        """Store `new`, which is (rows, time, channels), and return it after at most `count` earlier slots."""
+        return self.extend(owner, "inputs", new)[:, -(new.shape[1] + count) :]
 
     def resized(self, capacity: int) -> "Cache":
         """A cache of another capacity that holds the filled slots."""
@@ -38,3 +51,29 @@ class Cache:
             if len(rows) != len(buffer):
                 buffer = self.buffers[owner, name] = buffer.new_zeros(len(rows), *buffer.shape[1:])
             buffer[..., : self.length, :] = filled
+
+
+class FixedCache(Cache):
+    """A filled cache's buffers, for steps of one token in which no shape or Python value ever changes.
+
+    The caller writes each step's slot into the tensor `slot`, and passes positions, so that the empty slots are masked.
+    """
+
+    def __init__(self, filled: Cache, slot: Tensor) -> None:
+        super().__init__(filled.capacity)
+        self.buffers, self.slot = filled.buffers, slot
+
+    def slots(self, time: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        return self.slot, torch.arange(self.capacity, device=device)
+
+    def advance(self, time: int) -> None:
+        pass
+
+    def extend(self, owner: nn.Module, name: str, new: Tensor) -> Tensor:
+        buffer = self.buffers[owner, name]
+        buffer[..., self.slot, :] = new
+        return buffer
+
+    def recent(self, owner: nn.Module, new: Tensor, count: int) -> Tensor:
+        slots = self.slot + torch.arange(-count, 1, device=new.device)
+        return self.extend(owner, "inputs", new)[:, slots.clamp(min=0)]

@@ -16,7 +16,7 @@ def earlier(owner: nn.Module, x: Tensor, layout: Layout, count: int) -> list[Ten
     """x, which is (rows, time, channels), as it was 1 to `count` positions back; zero before a sequence's start."""
     time = x.shape[1]
     if layout.cache is not None:
-        x = layout.cache.extend(owner, "inputs", x)[:, -(time + count) :]
+        x = layout.cache.recent(owner, x, count)
     x = F.pad(x, (0, 0, time + count - x.shape[1], 0))
     positions = layout.positions[..., None]
     return [x[:, count - back : count - back + time] * (positions >= back) for back in range(1, count + 1)]

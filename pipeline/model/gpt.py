@@ -53,6 +53,7 @@ class GPT(nn.Module):
         self.compute_dtype: torch.dtype | None = None  # of activations; None follows the weights
         self.use_flex = False
         self.score_chunk: ChunkScorer = score_chunk
+        self.frozen_head: nn.Module | None = None  # the head in a layout for inference alone
 
     @property
     def head_weight(self) -> Tensor:
@@ -72,10 +73,12 @@ class GPT(nn.Module):
         for block in self.blocks:
             x = block(x, layout, tokens, embedded)
         if cache is not None:
-            cache.length += tokens.shape[1]
+            cache.advance(tokens.shape[1])
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self.frozen_head is not None:
+            return self.frozen_head(hidden)[..., : self.config.vocab_size].float()
         return F.linear(hidden, self.head_weight.to(hidden.dtype)).float()
 
     def forward(self, tokens: Tensor, targets: Tensor, positions: Tensor | None = None, summed: bool = False) -> Tensor:

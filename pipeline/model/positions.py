@@ -30,19 +30,18 @@ def lay_out(
     That one rule covers plain rows, packed examples (positions restart at 0) and left padding (position 0).
     """
     time, device = tokens.shape[1], tokens.device
-    past = 0 if cache is None else cache.length
-    slots = torch.arange(past + time, device=device)
+    new, slots = (Cache(time) if cache is None else cache).slots(time, device)
     slopes = alibi_slopes(config.heads, device) if config.positions == "alibi" else None
     # SDPA needs no mask for a causal square, or for one query that sees every key.
-    masked = positions is not None or slopes is not None or (past > 0 and time > 1)
+    masked = positions is not None or slopes is not None or 1 < time < len(slots)
     if positions is None:
-        positions = slots[None, past:]
+        positions = new[None]
     rotation = rotary_angles(config, positions) if config.positions == "rotary" else None
     if masked and flex and cache is None:
         return Layout(positions, rotation, None, _block_mask(positions.expand_as(tokens)), slopes, None)
     mask = None
     if masked:
-        distance = slots[past:, None] - slots
+        distance = new[:, None] - slots
         mask = (distance >= 0) & (distance <= positions[:, None, :, None])
         if slopes is not None:
             mask = torch.where(mask, -slopes[:, None, None] * distance, -torch.inf).to(dtype)

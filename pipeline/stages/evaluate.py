@@ -1,0 +1,120 @@
+"""Score a model: perplexity on its held-out split or on any text, and tasks."""
+
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from data_prep.config import DataConfig
+from data_prep.errors import UserError, require
+from data_prep.progress import progress
+from pipeline.config import plain
+from pipeline.console import say, short, table
+from pipeline.evaluate.config import Evaluation
+from pipeline.evaluate.documents import ScoredText
+from pipeline.evaluate.tasks import Rows, load_tasks, read_tasks, run_tasks
+from pipeline.experiments.evaluations import HEADLINES, store
+from pipeline.experiments.models import ModelSource, find_model
+from pipeline.experiments.wandb_log import WandbConfig
+from pipeline.generate.config import DeviceConfig
+from pipeline.hardware import HardwareConfig
+from pipeline.ranks.launch import on_every_rank
+
+if TYPE_CHECKING:
+    from pipeline.ranks.group import Group
+
+
+@dataclass(frozen=True)
+class Config(Evaluation):
+    root: Path
+    json: bool
+    model: str
+    data: DataConfig
+    hardware: HardwareConfig
+    wandb: WandbConfig
+
+
+def run(config: Config) -> dict[str, Any] | None:
+    tasks = read_tasks(config.tasks, config.shots)
+    source = find_model(config.model, config.root)
+    label, text = _text_to_score(config, source)
+    result = on_every_rank(partial(_evaluate, config, source, text, tasks), config.hardware)
+    if result is None:
+        return None
+    if not config.json:
+        print(_summary(f"{config.model} on {label}", result))
+    if source.run is not None:
+        settings = {"step": source.step, "source": list(config.data.source)}
+        settings |= {key: plain(getattr(config.data, key)) for key in ("text_field", "max_tokens")}
+        settings |= {key: plain(getattr(config, key)) for key in ("split", "tasks", "shots", "limit")}
+        settings |= {key: result[key] for key in ("context", "stride", "precision", "bytes")}
+        try:
+            result["path"] = str(store(source.run, label, settings, result, config.wandb))
+            say(f"Saved in {result['path']}")
+        except UserError as error:  # someone else's run can still be scored
+            say(f"warning: The result is not saved with the run. {error}")
+    return result
+
+
+def _text_to_score(config: Config, source: ModelSource) -> tuple[str, ScoredText | None]:
+    if config.data.source != ("auto",):
+        return ", ".join(Path(each).name for each in config.data.source), ScoredText.open(config.data, config.split)
+    if config.tasks and not source.run:
+        return "tasks", None
+    require(
+        source.run, f"{config.model} is not a run, so it has no held-out split. Add data.source=PATH or tasks=[...]."
+    )
+    assert source.run
+    return config.split, ScoredText.open(config.data, config.split, source.run.corpus().sets)
+
+
+def _evaluate(
+    config: Config, source: ModelSource, text: ScoredText | None, tasks: dict[str, Rows | None], group: "Group"
+) -> dict[str, Any]:
+    from pipeline.evaluate.perplexity import Perplexity, Windows, document_losses, summarize
+    from pipeline.evaluate.scorer import Scorer
+    from pipeline.experiments.serving import load_generator
+
+    loaded = load_tasks(tasks, config.shots) if tasks else None
+    hardware = DeviceConfig(config.hardware.accelerator, config.hardware.precision, compile=False)
+    generator = load_generator(source, hardware, device_index=group.local_rank)
+    model = generator.reader.model
+    windows = Windows.within(model.config.context, config.context, config.stride)
+    scorer = Scorer(model, config.batch_tokens, compile=config.hardware.compile is True)
+    result: dict[str, Any] = dict.fromkeys(field.name for field in fields(Perplexity))
+    if text is not None:
+        with progress("Scoring") if group.is_lead else nullcontext(lambda share, note: None) as report:
+            losses = document_losses(
+                scorer,
+                text.documents(generator.tokenizer),
+                windows,
+                group.rank,
+                group.size,
+                lambda tokens, size: report(text.share_done(tokens, size), f"{short(tokens)} tokens"),
+            )
+        result = asdict(summarize(group.gather(losses)))
+    result |= asdict(windows) | {"precision": str(model.head_weight.dtype).removeprefix("torch."), "tasks": {}}
+    if loaded:
+        from pipeline.evaluate.harness import Harness
+
+        result["tasks"] = run_tasks(Harness(scorer, generator, windows, group), loaded, config.limit)
+    return result
+
+
+def _summary(title: str, result: dict[str, Any]) -> str:
+    rows = {}
+    if result["tokens"]:
+        for key in HEADLINES:
+            interval = result[f"{key}_interval"]
+            spread = "  (95%: {:,.4f} to {:,.4f})".format(*interval) if interval else ""
+            rows[key.replace("_", " ")] = f"{result[key]:,.4f}{spread}"
+        rows["scored"] = "{tokens:,} tokens, {bytes:,} bytes; documents: {documents:,}".format(**result)
+        rows["windows"] = "{context:,} tokens, stride {stride:,}".format(**result)
+    for task, metrics in result["tasks"].items():
+        basis = "  ({rows:,} rows, {shots}-shot)".format(**metrics) if "rows" in metrics else ""
+        for key in (key for key in metrics if key not in ("rows", "shots") and "_stderr" not in key):
+            name, comma, variant = key.partition(",")
+            error = metrics.get(f"{name}_stderr{comma}{variant}")
+            rows[f"{task} {key}"] = f"{metrics[key]:.4f}" + ("" if error is None else f" ± {error:.4f}") + basis
+    return f"{title}\n{table(rows)}"

@@ -1,0 +1,75 @@
+"""Continue a prompt, or each prompt in a file."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from data_prep.errors import require
+from data_prep.progress import progress
+from pipeline.console import say
+from pipeline.experiments.models import find_model
+from pipeline.generate.config import Decoding, DeviceConfig
+from pipeline.generate.display import follow, write
+from pipeline.generate.prompts import BETWEEN_EXAMPLES, Examples, read_prompts
+
+if TYPE_CHECKING:
+    from pipeline.generate.generator import Generator
+
+
+@dataclass(frozen=True)
+class Config(Decoding):
+    root: Path
+    json: bool
+    model: str
+    hardware: DeviceConfig
+    prompt: str
+    prompts: Path | None
+    batch_size: int
+    examples: Path | None
+    shots: int | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not (self.prompt and self.prompts), "Give prompt= or prompts=, not both.")
+        require(self.batch_size > 0, f"batch_size must be positive, not {self.batch_size}.")
+        require(self.shots is None or self.shots >= 0, f"shots must be 0 or more, not {self.shots}.")
+        require(not self.shots or self.examples, "shots needs examples=, a file of rows with prompt and completion.")
+
+
+def run(config: Config) -> dict[str, Any]:
+    config = config.with_typed_stops()
+    typed = texts = read_prompts(config.prompts) if config.prompts else [config.prompt]
+    if config.examples:
+        texts = list(map(Examples.read(config.examples, config.shots).before, typed))
+        config = replace(config, stop=config.stop or (BETWEEN_EXAMPLES,))
+    source = find_model(config.model, config.root)
+
+    from pipeline.experiments.serving import load_generator
+
+    generator = load_generator(source, config.hardware, config.max_new_tokens * -(-len(texts) // config.batch_size))
+    prompts = list(map(generator.encode, texts))
+    context = generator.reader.model.config.context
+    if long := sum(len(prompt) > context for prompt in prompts):
+        which = f"{long} of the prompts are" if config.prompts else "The prompt is"
+        say(f"{which} longer than the context: the model reads the last {context} tokens.")
+    if config.prompts:
+        return _complete_all(generator, typed, prompts, config)
+    if not config.json and not config.examples:
+        write(config.prompt)
+    return follow(generator.stream(prompts[0], config), show=not config.json)
+
+
+def _complete_all(generator: "Generator", typed: list[str], prompts: list[list[int]], config: Config) -> dict[str, Any]:
+    start = perf_counter()
+    with progress("Generating") as report:
+        completions = generator.complete(
+            prompts, config, config.batch_size, lambda done: report(done / len(prompts), f"{done:,} prompts")
+        )
+    speed = sum(len(each.token_ids) for each in completions) / (perf_counter() - start)
+    if not config.json:
+        for prompt, each in zip(typed, completions, strict=True):
+            write(json.dumps({"prompt": prompt, "text": each.text, "finish": each.finish}, ensure_ascii=False) + "\n")
+    rows = list(map(asdict, completions))
+    return {key: [row[key] for row in rows] for key in rows[0]} | {"tokens_per_second": speed}
