@@ -1,6 +1,7 @@
 """The Hugging Face Hub. `datasets` says which files make a split; our readers stream them, so no text is altered."""
 
 import io
+import os
 import re
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ PREFIX = "hf://datasets/"
 NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<config>[^:@]*))?(:(?P<split>[^:@]+))?(@(?P<revision>.+))?")
 RETRY_SECONDS = (0.1, 1, 2, 4, 8, 15, 30, 60, 120)
 REQUEST_BYTES = 4 << 20
+LISTINGS_VARIABLE = "GPTPIPE_LISTINGS"  # `submit` sets it, so that every stage finds its listings without a network
 
 
 class _Address(NamedTuple):
@@ -62,6 +64,8 @@ def list_files(name: str, listings: Path | None) -> dict[str, int]:
 
     parts = NAME.fullmatch(name)
     assert parts
+    if listings is None and LISTINGS_VARIABLE in os.environ:
+        listings = Path(os.environ[LISTINGS_VARIABLE])
     saved_at = listings and listings / f"{digest_of(name)}.json"
     saved = read_json(saved_at) if saved_at and saved_at.exists() else {}
     try:

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from data_prep.errors import UserError, require
 from data_prep.files import read_json, sync, write_json
+from pipeline.cluster.tries import note_progress
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,6 +71,7 @@ def commit(checkpoints: Path, step: int, files: dict[str, int], state: dict[str,
     write_json(partial / MANIFEST, body | {"checksum": zlib.crc32(repr(body).encode())})
     partial.rename(folder_for(checkpoints, step))
     sync(checkpoints)
+    note_progress()
 
 
 def remove(checkpoints: Path, step: int) -> None:

@@ -12,13 +12,14 @@ from typing import Any, Literal
 
 from data_prep.artifacts import digest_of
 from data_prep.errors import UserError, require
-from data_prep.files import writing_to
+from data_prep.files import read_json, writing_to
 from pipeline.config import flatten
 from pipeline.console import say
 from pipeline.experiments.run import Run
 
 Existing = Literal["refuse", "restart", "resume"]
 PIPELINE = Path(__file__).parents[1]
+SUBMITTED = "submitted.json"  # the commit and diff of the copy that `submit` makes of the code
 PACKAGES = ("gptpipe", "torch", "lightning", "tokenizers", "datasets", "hydra-core", "wandb")
 
 
@@ -42,10 +43,12 @@ def provenance() -> dict[str, Any]:
         done = subprocess.run(["git", *arguments], cwd=PIPELINE.parent, capture_output=True)
         return done.stdout.decode(errors="replace") if done.returncode == 0 else None
 
+    submitted = PIPELINE.parent / SUBMITTED
     installed = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in PACKAGES}
     return {
         "commit": (git("rev-parse", "HEAD") or "").strip() or None,
         "diff": git("diff", "HEAD", "--", "pipeline", "data_prep"),
+        **(read_json(submitted) if submitted.exists() else {}),
         "packages": {name: found.version for name, found in installed.items() if found},
     }
 

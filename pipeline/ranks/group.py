@@ -4,7 +4,6 @@ import itertools
 import os
 import pickle
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -35,7 +34,7 @@ class Group:
         self.ended = threading.Event()
         self.ends_together = False
         self._messages = itertools.count()
-        self._last_progress: float | None = None
+        self._idle: float | None = None  # seconds since the last progress
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -78,13 +77,17 @@ class Group:
 
     def progress(self) -> None:
         """From the first call on, a rank that goes `timeout` without another call is ended."""
-        self._last_progress = time.monotonic()
+        self._idle = 0.0
 
     def watch(self) -> None:
-        while not self.ended.wait(min(1.0, self.timeout / 4)):
-            if self._last_progress is not None and time.monotonic() - self._last_progress > self.timeout:
-                say(self.lost_message())
-                os._exit(1)
+        """Counts its own ticks, so that the time for which a job is suspended is not taken for a hang."""
+        tick = min(1.0, self.timeout / 4)
+        while not self.ended.wait(tick):
+            if self._idle is not None:
+                self._idle += tick
+                if self._idle > self.timeout:
+                    say(self.lost_message())
+                    os._exit(1)
 
     def lost_message(self) -> str:
         return (

@@ -81,6 +81,8 @@ def given_place(hardware: HardwareConfig) -> Place | None:
         nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or 1)
         _check_counts(hardware, size, nodes, "SLURM has")
         if "SLURM_STEP_NUM_TASKS" in env:
+            spread = env["SLURM_STEP_TASKS_PER_NODE"]
+            require("," not in spread, f"SLURM has spread the tasks unevenly ({spread}). Ask for --ntasks-per-node.")
             hosts = re.sub(r"\[(\d+)[^]]*\]", r"\1", env["SLURM_STEP_NODELIST"])
             address = env.get("MASTER_ADDR") or hosts.partition(",")[0]
             # Jobs and steps that share a host get ports of their own, below those that the system hands out.

@@ -20,13 +20,13 @@ def find_corpus(config: PretrainConfig) -> Corpus:
     if config.from_ is not None:
         parent = Origin.find(config.from_, config.root).run
         require(parent.config()["tokenizer"] == plain(tokenizer), "A branch keeps its parent's tokenizer.")
-        if _same_text(parent, config):
+        if same_text(parent, config):
             return parent.corpus()
         tokenizer = replace(tokenizer, reuse=str(parent.tokenizer))
     try:
         return prepare(config.data, tokenizer, config.root, config.budget)
     except SourceMissing:
-        runs = [run for run in Run.all(config.root) if config.name in (None, run.name) and _same_text(run, config)]
+        runs = [run for run in Run.all(config.root) if config.name in (None, run.name) and same_text(run, config)]
         if not runs:
             raise
         newest = max(runs, key=lambda run: run.record()["created"])
@@ -34,7 +34,7 @@ def find_corpus(config: PretrainConfig) -> Corpus:
         return newest.corpus()
 
 
-def _same_text(run: Run, config: PretrainConfig) -> bool:
+def same_text(run: Run, config: PretrainConfig) -> bool:
     def text_keys(values: dict[str, Any]) -> Any:
         data = {key: value for key, value in values["data"].items() if key not in NOT_IN_SHARDS}
         return data, values["data"]["weights"] is None, values.get("tokenizer")

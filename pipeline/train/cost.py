@@ -1,32 +1,67 @@
-"""Parameters, FLOPs and memory of a run, from its shapes alone."""
+"""Parameters, FLOPs, memory and traffic of a run, from its shapes alone. benchmarks/memory.py checks the memory."""
 
 import math
+import re
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 
 from pipeline.model.config import ModelConfig
 from pipeline.model.folder import empty_model
 from pipeline.model.loss import chunk_rows
+from pipeline.train.schedule import Schedule
 
-# Dense bf16 FLOP/s, by a part of the device's name. The first match counts.
-PEAK_FLOPS = {
-    "H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12, "H200": 989e12, "H800": 989e12,
-    "GB200": 2500e12, "B200": 2250e12, "A100": 312e12, "A800": 312e12, "A40": 150e12, "A30": 165e12, "A10G": 70e12,
-    "A10": 125e12, "L40S": 362e12, "L40": 181e12, "L4": 121e12, "A6000": 155e12, "4090": 165e12, "3090": 71e12,
-    "5090": 210e12, "MI300X": 1307e12,
+# Dense bf16 TFLOP/s and GB of memory from the data sheets, by words of the device's name. The first match counts.
+GPUS = {
+    "H100 PCIe": (756, 80), "H100 NVL": (835, 94), "H200 NVL": (835, 141), "H100": (989, 80), "H200": (989, 141),
+    "H800": (989, 80), "GB200": (2500, 186), "B200": (2250, 180), "A100 40GB": (312, 40), "A100": (312, 80),
+    "A800": (312, 80), "A40": (150, 48), "A30": (165, 24), "A10G": (70, 24), "A10": (125, 24), "L40S": (362, 48),
+    "L40": (181, 48), "L4": (121, 24), "A6000": (155, 48), "4090": (165, 24), "3090": (71, 24), "5090": (210, 32),
+    "MI300X": (1307, 192),
 }  # fmt: skip
+MUON_BATCH_ELEMENTS = 2**26  # that one rank orthogonalises at once; bounds the temporaries of a large model
+
+
+class Gpu(NamedTuple):
+    name: str
+    flops: float
+    memory: int
+
+
+def listed_gpu(name: str) -> Gpu | None:
+    words = set(re.split(r"[-_ ]", name.lower()))
+    known = next((known for known in GPUS if set(known.lower().split()) <= words), None)
+    return None if known is None else Gpu(known, GPUS[known][0] * 1e12, GPUS[known][1] * 10**9)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    dtype: torch.dtype
+    shards: int  # the ranks that one copy of the model is split over
+    compiled: bool
+    recompute: bool
+    micro_batch: int
 
 
 @dataclass(frozen=True)
 class Cost:
     config: ModelConfig
     parameters: int
-    matrix_parameters: int  # in the blocks' linear layers
+    block_parameters: int
+    matrices: Counter[torch.Size]  # the blocks' linear layers, by shape
 
     @classmethod
     def of(cls, config: ModelConfig) -> "Cost":
         model = empty_model(config)
-        matrices = [m.weight for m in model.blocks.modules() if hasattr(m, "in_features")]
-        return cls(config, sum(p.numel() for p in model.parameters()), sum(m.numel() for m in matrices))
+        matrices = Counter(m.weight.shape for m in model.blocks.modules() if isinstance(m, torch.nn.Linear))
+        whole, blocks = (sum(weight.numel() for weight in part.parameters()) for part in (model, model.blocks))
+        return cls(config, whole, blocks, matrices)
+
+    @property
+    def matrix_parameters(self) -> int:
+        return sum(shape.numel() * count for shape, count in self.matrices.items())
 
     @property
     def head_parameters(self) -> int:
@@ -39,23 +74,104 @@ class Cost:
         attention = 12 * config.layers * config.heads * config.head_size * config.context
         return 6 * (self.matrix_parameters + self.head_parameters) + attention
 
-    def state_bytes(self, muon: bool, shards: int, ranks: int) -> int:
-        """Weights, gradients and optimizer state on one rank, all fp32. Muon's is split even under DDP."""
-        in_muon = self.matrix_parameters if muon else 0
-        sharded = 2 * self.parameters + 2 * (self.parameters - in_muon)
-        return math.ceil(4 * (sharded / shards + in_muon / (shards if shards > 1 else ranks)))
+    @property
+    def kv_cache_bytes(self) -> int:
+        """Keys and values of one full context, in 16 bits."""
+        config = self.config
+        return 2 * 2 * config.layers * config.kv_heads * config.head_size * config.context
 
-    def pass_bytes(self, rows: int, itemsize: int, compiled: bool, recompute: bool, on_gpu: bool) -> int:
-        """What a forward and backward pass over `rows` rows adds at its peak."""
-        config, tokens = self.config, rows * self.config.context
+    def checkpoint_bytes(self, muon: bool) -> int:
+        """Weights and optimizer state in fp32: Muon has one moment and AdamW two."""
+        return 4 * (3 * self.parameters - muon * self.matrix_parameters)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What one rank holds and sends in training, in bytes."""
+
+    cost: Cost
+    schedule: Schedule
+    ranks: int
+    on_gpu: bool
+
+    def passes(self, tuning: Tuning) -> int:
+        return math.ceil(self.schedule.rows / (self.ranks * tuning.micro_batch))
+
+    def state(self, shards: int) -> int:
+        """Weights, gradients and optimizer state, all fp32."""
+        cost = self.cost
+        in_adam = cost.parameters - self._muon * cost.matrix_parameters
+        return 4 * (2 * (cost.parameters + in_adam) // shards + sum(self._muon_stacks(shards)))
+
+    def peak(self, tuning: Tuning) -> int:
+        """The most that tensors take, at whichever moment of a step is the fullest."""
+        cost, size, sharded = self.cost, tuning.dtype.itemsize, tuning.shards > 1
+        block, outer = cost.block_parameters // cost.config.layers, cost.parameters - cost.block_parameters
+        kept, working = self._activations(tuning)
+        loss, head_gradient = self._loss(tuning), 4 * cost.head_parameters
+        if sharded:
+            # The embeddings and head stay gathered. Blocks are gathered one ahead, and their gradients reduced in fp32.
+            moments = [
+                size * (outer + block) + kept + loss,
+                size * (outer + cost.head_parameters + 4 * block) + 8 * block + kept + working,
+                (size + 4) * outer + 4 * block,
+            ]
+        else:
+            rounded = (size < 4) * size * (block if tuning.recompute else cost.matrix_parameters)
+            moments = [rounded + kept + loss, rounded + kept + working, head_gradient]
+        if self.passes(tuning) == 1 and (sharded or self.ranks == 1):  # the gradients appear as the activations go
+            moments[:2] = [moment - 4 * cost.block_parameters // tuning.shards for moment in moments[:2]]
+            moments[0] -= 4 * outer // tuning.shards
+        optimizer = (12 + 3 * size) * max(self._muon_stacks(tuning.shards), default=0)
+        return self.state(tuning.shards) + max(*moments, optimizer)
+
+    def traffic(self, tuning: Tuning) -> tuple[int, int]:
+        """Sent in a step by ring collectives: among the ranks that share a copy of the model, and between copies."""
+        cost, size, shards, copies = self.cost, tuning.dtype.itemsize, tuning.shards, self.ranks // tuning.shards
+        stacks = sum(self._muon_stacks(shards))
+        summed = 2 * 4 * cost.parameters * (copies - 1) // (copies * shards)
+        if shards == 1:
+            return 0, summed + size * stacks * (copies - 1)
+        each_pass = size * (cost.parameters + cost.block_parameters) + 4 * cost.parameters
+        within = self.passes(tuning) * each_pass + (4 + size) * stacks
+        return within * (shards - 1) // shards, self.passes(tuning) * summed
+
+    @property
+    def _muon(self) -> bool:
+        return self.schedule.optim.name == "muon"
+
+    def _muon_stacks(self, shards: int) -> list[int]:
+        """The elements in each of a rank's stacks. Ranks own whole matrices, even under DDP, and pad to equally many."""
+        owners, stacks = shards if shards > 1 else self.ranks, []
+        for shape, count in self.cost.matrices.items() if self._muon else ():
+            most = max(1, MUON_BATCH_ELEMENTS // shape.numel()) * owners
+            stacks += [math.ceil(min(most, count - done) / owners) * shape.numel() for done in range(0, count, most)]
+        return stacks
+
+    def _activations(self, tuning: Tuning) -> tuple[int, int]:
+        """What the forward pass keeps for the backward pass, and what one block's backward pass adds to that."""
+        config, size = self.cost.config, tuning.dtype.itemsize
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         normed = 2 * config.width + config.qk_norm * (queries + keys)
-        mlp = config.mlp_width * ((3 if compiled else 4) if config.activation == "swiglu" else 2)
-        block = itemsize * (2 * config.width + 2 * queries + 2 * keys + mlp) + normed * (itemsize if compiled else 8)
-        if config.positions == "alibi" and not (compiled and on_gpu):
-            block += itemsize * config.heads * config.context
-        kept = config.layers * (itemsize * config.width if recompute else block) + block
-        logits = min(tokens, chunk_rows(config.vocab_size, on_gpu)) * config.vocab_size
-        loss = logits * (2 * itemsize + (0 if compiled else 4)) + 8 * self.head_parameters
-        rounded_weights = (itemsize < 4) * itemsize * (self.matrix_parameters + self.head_parameters)
-        return tokens * kept + loss + rounded_weights // (config.layers if recompute else 1)
+        # Uncompiled, a norm keeps its input in fp32; a CPU's RMSNorm, made of several operations, keeps one more.
+        norm_size = size if tuning.compiled else 8 if config.norm == "rmsnorm" and not self.on_gpu else 4
+        mlp = {"swiglu": 3 if tuning.compiled else 4, "relu": 1}.get(config.activation, 2) * config.mlp_width
+        mixed = config.extras.token_mix * (2 if tuning.compiled else 6) * config.width
+        block = size * (2 * config.width + 2 * queries + 2 * keys + mlp + mixed) + norm_size * normed
+        # Where no fused kernel applies, attention keeps its weights.
+        if not self.on_gpu and config.dropout:
+            block += 12 * config.heads * config.context
+        kept = config.layers * (size * config.width if tuning.recompute else block) + (norm_size + size) * config.width
+        working = tuning.recompute * block + size * (2 * config.mlp_width + config.width)
+        tokens = tuning.micro_batch * config.context
+        return tokens * kept, tokens * working
+
+    def _loss(self, tuning: Tuning) -> int:
+        """One chunk's logits and their gradient, and the gradients of the head and of its input."""
+        config, size = self.cost.config, tuning.dtype.itemsize
+        tokens, rows = tuning.micro_batch * config.context, chunk_rows(config.vocab_size, self.on_gpu)
+        earlier_gradient = size * (tokens > rows)
+        logits = min(tokens, rows) * config.vocab_size * ((2 * size if tuning.compiled else 8) + earlier_gradient)
+        head = self.cost.head_parameters
+        rounded = (size < 4 and tuning.shards == 1) * size * head
+        return max(logits + 4 * head + rounded, 8 * head) + size * tokens * config.width

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from pipeline.train.cost import MUON_BATCH_ELEMENTS
 from pipeline.train.parallel import local
 
 # Five quintic Newton-Schulz steps, with the coefficients of "The Polar Express" (Amsel et al., 2025).
@@ -20,7 +21,6 @@ NEWTON_SCHULZ = (
     (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
 )
 NEURON_BETA = 0.9
-BATCH_ELEMENTS = 2**26  # that one rank orthogonalises at once; bounds the temporaries of a large model
 TINY = 1e-20
 
 
@@ -122,7 +122,7 @@ def batch_matrices(matrices: dict[str, Tensor], group: dist.ProcessGroup | None)
         by_shape.setdefault(weight.shape, []).append(name)
     batches = []
     for shape, names in by_shape.items():
-        most = max(1, BATCH_ELEMENTS // shape.numel()) * (1 if group is None else group.size())
+        most = max(1, MUON_BATCH_ELEMENTS // shape.numel()) * (1 if group is None else group.size())
         for start in range(0, len(names), most):
             batches.append(MatrixBatch({name: matrices[name] for name in names[start : start + most]}, group))
     return batches

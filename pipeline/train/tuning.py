@@ -11,7 +11,7 @@ import torch
 from pipeline.hardware import HardwareConfig, pick_dtype
 from pipeline.ranks.group import Group
 from pipeline.train.config import TrainConfig
-from pipeline.train.cost import PEAK_FLOPS, Cost
+from pipeline.train.cost import Cost, Memory, Tuning, listed_gpu
 from pipeline.train.schedule import Schedule
 
 USABLE_MEMORY = 0.8  # the rest is for fragmentation, communication buffers and the estimate's error
@@ -21,12 +21,15 @@ COMPILE_FLOPS = {"cuda": 1e14, "cpu": 1e14}  # shorter runs end sooner uncompile
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Machine:
+    """What the choices depend on: measured by the ranks, or assumed by `plan`."""
+
+    kind: str  # cpu or cuda
+    ranks: int
+    local_ranks: int
+    memory: int  # for each rank
     dtype: torch.dtype
-    shards: int  # the ranks that one copy of the model is split over
-    compiled: bool
-    recompute: bool
-    micro_batch: int
+    can_compile: bool
 
 
 def tune(cost: Cost, schedule: Schedule, train: TrainConfig, hardware: HardwareConfig, group: Group) -> Tuning:
@@ -35,34 +38,35 @@ def tune(cost: Cost, schedule: Schedule, train: TrainConfig, hardware: HardwareC
     memory = min(group.gather(device_memory(device, group.local_size)))
     dtype = pick_dtype(hardware.precision, device)
     dtype = dtype if all(group.gather(dtype == torch.bfloat16)) else torch.float32
+    machine = Machine(device.type, group.size, group.local_size, memory, dtype, all(group.gather(can_compile(device))))
+    return choose(cost, schedule, train, hardware, machine)
+
+
+def choose(cost: Cost, schedule: Schedule, train: TrainConfig, hardware: HardwareConfig, machine: Machine) -> Tuning:
     compiled = hardware.compile
     if compiled == "auto":
-        worth_it = cost.flops_per_token * schedule.tokens > COMPILE_FLOPS[device.type]
-        compiled = worth_it and all(group.gather(can_compile(device)))
-
-    def state(shards: int) -> int:
-        return cost.state_bytes(schedule.optim.name == "muon", shards, group.size)
-
-    options = {"ddp": 1, "hsdp": group.local_size, "fsdp": group.size}
-    roomy = [shards for shards in options.values() if state(shards) < REPLICATED_MEMORY * memory]
-    shards = min(roomy, default=group.size) if hardware.strategy == "auto" else options[hardware.strategy]
+        compiled = machine.can_compile and cost.flops_per_token * schedule.tokens > COMPILE_FLOPS[machine.kind]
+    memory = Memory(cost, schedule, machine.ranks, machine.kind == "cuda")
+    options = {"ddp": 1, "hsdp": machine.local_ranks, "fsdp": machine.ranks}
+    roomy = [shards for shards in options.values() if memory.state(shards) < REPLICATED_MEMORY * machine.memory]
+    shards = min(roomy, default=machine.ranks) if hardware.strategy == "auto" else options[hardware.strategy]
 
     def fits(rows: int, recompute: bool) -> bool:
-        needed = cost.pass_bytes(rows, dtype.itemsize, bool(compiled), recompute, device.type == "cuda")
-        return state(shards) + needed < USABLE_MEMORY * memory
+        needed = memory.peak(Tuning(machine.dtype, shards, bool(compiled), recompute, rows))
+        return needed < USABLE_MEMORY * machine.memory
 
-    rank_rows = math.ceil(schedule.rows / group.size)
+    rank_rows = math.ceil(schedule.rows / machine.ranks)
     fewest = 1 if train.micro_batch == "auto" else min(train.micro_batch, rank_rows)
     recompute = hardware.activation_checkpointing
     if recompute == "auto":
         recompute = not fits(fewest, False)
     micro_batch = fewest
     if train.micro_batch == "auto":
-        limit = min(rank_rows, PASS_TOKENS[device.type] // schedule.context)
+        limit = min(rank_rows, PASS_TOKENS[machine.kind] // schedule.context)
         most = max((rows for rows in range(1, limit + 1) if fits(rows, recompute)), default=1)
         # Every pass has one shape, so pick a size that leaves the fewest filler rows.
         micro_batch = min(range(most, most // 2, -1), key=lambda rows: -rank_rows % rows)
-    return Tuning(dtype, shards, compiled, recompute, micro_batch)
+    return Tuning(machine.dtype, shards, compiled, recompute, micro_batch)
 
 
 def device_memory(device: torch.device, sharers: int) -> int:
@@ -85,11 +89,9 @@ def can_compile(device: torch.device) -> bool:
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU divides by: the data sheet's figure for a known GPU in bf16, else the best rate of a large matmul."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    words = f" {name.replace('-', ' ')} "
-    listed = [peak for part, peak in PEAK_FLOPS.items() if f" {part} " in words]
+    listed = listed_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     if listed and dtype == torch.bfloat16:
-        return listed[0]
+        return listed.flops
     size = 8192 if device.type == "cuda" else 768
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     seconds = []

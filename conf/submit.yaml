@@ -1,0 +1,7 @@
+# Queue stages as a chain of SLURM jobs: gptpipe submit prepare,pretrain,evaluate cluster=NAME, then the stages' keys.
+defaults:
+  - common
+  - cluster: gpu
+  - _self_
+
+dry_run: false # print the batch scripts; nothing is fetched, written or queued

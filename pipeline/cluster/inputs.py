@@ -1,0 +1,109 @@
+"""Compute nodes may have no network, so each job's inputs are found, fetched and pinned before it is queued."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from data_prep import hub
+from data_prep.errors import require
+from data_prep.files import writing_to
+from data_prep.inputs import InputFile
+from data_prep.prepare import FETCHED_BYTES_PER_TOKEN, fetch
+from data_prep.shards import is_shard_folder
+from data_prep.sources import resolve
+from pipeline.cluster.jobs import Job
+from pipeline.evaluate.documents import HUB_TOKENS
+from pipeline.evaluate.tasks import load_tasks, read_tasks
+from pipeline.experiments.models import find_model
+from pipeline.train.branch import Origin
+from pipeline.train.corpus import same_text
+from pipeline.train.pretraining import PretrainConfig
+
+MOST_DOWNLOADED_BYTES = 20 * 10**9  # of a source that is scored or tuned on
+
+
+def cache_variables(root: Path) -> dict[str, str]:
+    """A home folder has little room. HF_HOME stays, because the Hub's token is kept there."""
+    names = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")
+    caches = {name: str(root / "cache" / name.lower().rpartition("_")[0]) for name in names}
+    return caches | {hub.LISTINGS_VARIABLE: str(root / "artifacts" / "listings")}
+
+
+def fetched(job: Job, offline: bool) -> Any:
+    """The job's config, with its Hub data pinned. It goes by the keys, so a new stage needs no entry here."""
+    config = job.config
+    if isinstance(config, PretrainConfig):
+        return _with_corpus(config, offline)
+    if getattr(config, "model", None) and job.model_from is None:
+        find_model(config.model, config.root)
+    if getattr(config, "tasks", None):
+        load_tasks(read_tasks(config.tasks, config.shots), config.shots)
+    if getattr(getattr(config, "data", None), "source", None):
+        config = replace(config, data=replace(config.data, source=_pinned(config.data.source)))
+        limit = getattr(config.data, "max_tokens", None)
+        if limit == "auto":
+            limit = HUB_TOKENS if job.stage == "evaluate" else None
+        for name in config.data.source if offline else ():
+            _download(name, limit or math.inf)
+    return config
+
+
+def _with_corpus(config: PretrainConfig, offline: bool) -> PretrainConfig:
+    tokenizer, data = config.tokenizer, config.data
+    if config.from_ is not None:
+        find_model(config.from_, config.root)
+        parent = Origin.find(config.from_, config.root).run
+        if same_text(parent, config):
+            return config
+        tokenizer = replace(tokenizer, reuse=str(parent.tokenizer))
+    clean = replace(data.clean, overlap=_pinned(data.clean.overlap))
+    data = replace(data, source=_pinned(data.source), validation=_pinned(data.validation), clean=clean)
+    if offline:
+        fetch(data, tokenizer, config.root, config.budget)
+    return replace(config, data=data)
+
+
+def _hub_files(name: str) -> list[InputFile]:
+    """None for what is on this machine; an error for what is nowhere."""
+    if name == "auto" or name.startswith("builtin:") or is_shard_folder(Path(name).expanduser()):
+        return []
+    return [file for file in resolve(name).files if file.is_remote]
+
+
+def _pinned(names: Sequence[str]) -> tuple[str, ...]:
+    def at_its_commit(name: str) -> str:
+        if files := _hub_files(name):
+            return f"{name.partition('@')[0]}@{files[0].location.partition('@')[2].partition('/')[0]}"
+        return name
+
+    return tuple(map(at_its_commit, names))
+
+
+def _download(name: str, tokens: float) -> None:
+    needed, room = [], tokens * FETCHED_BYTES_PER_TOKEN
+    for file in _hub_files(name):
+        needed += [file] * (room > 0)
+        room -= file.likely_text_bytes
+    size = sum(file.size for file in needed)
+    require(
+        size <= MOST_DOWNLOADED_BYTES,
+        f"{name} takes {size / 1e9:,.0f} GB, too much to fetch. "
+        "Set data.max_tokens, or cluster.offline=false if the nodes have a network.",
+    )
+    for file in needed:
+        hub.download(file.location)
+
+
+def pin_hub_cache(cache: Path, view: Path) -> None:
+    """The same files under a copy of the refs, so that a later download cannot change what `main` means to a job."""
+    with writing_to(view):
+        for entry in cache.glob("*--*/*"):
+            pinned = view / entry.relative_to(cache)
+            pinned.parent.mkdir(parents=True, exist_ok=True)
+            if entry.name == "refs":
+                shutil.copytree(entry, pinned)
+            else:
+                pinned.symlink_to(entry)

@@ -1,0 +1,45 @@
+"""Freeze the code, and hand the jobs to SLURM."""
+
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_prep.errors import UserError
+from data_prep.files import write_json, writing_to
+from pipeline.cluster.jobs import Job
+from pipeline.cluster.scripts import SOURCE
+from pipeline.experiments.identity import SUBMITTED, provenance
+
+PACKAGES = ("pipeline", "data_prep", "conf", "slurm")
+
+
+def freeze_code(code: Path) -> None:
+    """`python CODE` then runs this copy, whatever is installed and whatever variables a container lets through."""
+    with writing_to(code):
+        for package in PACKAGES:
+            shutil.copytree(SOURCE / package, code / package, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(code / "pipeline" / "__main__.py", code)
+    write_json(code / SUBMITTED, {key: value for key, value in provenance().items() if key != "packages"})
+
+
+def queue(jobs: Sequence[Job], folder: Path) -> dict[Job, str]:
+    """Each job's id. All are queued, or none stays so."""
+    ids: dict[Job, str] = {}
+    try:
+        for job in jobs:
+            command = ["sbatch", "--parsable"]
+            if job.after is not None:
+                command.append(f"--dependency={'afterany' if job.after.parts > 1 else 'afterok'}:{ids[job.after]}")
+            done = subprocess.run([*command, job.file(folder, "sbatch")], capture_output=True, text=True)
+            if done.returncode:
+                reason = " ".join(done.stderr.replace("sbatch: error: ", "").split())
+                raise UserError(
+                    f"SLURM refuses the {job.stage} job: {reason}\nNothing is queued. Mend the cluster keys."
+                )
+            ids[job] = done.stdout.split()[-1].partition(";")[0]
+    except BaseException:
+        if ids:
+            subprocess.run(["scancel", *ids.values()])
+        raise
+    return ids

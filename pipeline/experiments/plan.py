@@ -1,0 +1,129 @@
+"""What a pretraining run will cost, worked out with the choices that training itself would make."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from data_prep.errors import UserError
+from data_prep.tokenizer import Tokenizer
+from pipeline.console import short, table
+from pipeline.hardware import HardwareConfig, gpu_count, pick_device, pick_dtype
+from pipeline.train.cost import GPUS, Cost, Memory, Tuning, listed_gpu
+from pipeline.train.pretraining import PretrainConfig
+from pipeline.train.schedule import make_schedule
+from pipeline.train.tuning import Machine, can_compile, choose, device_memory, peak_flops
+
+ASSUMED_GPU = "H100"
+FP32_SLOWDOWN = 15  # a GPU without its tensor cores
+# On a CPU the peak is that of the whole process, which also holds the libraries and memory freed but not returned.
+PROCESS_BYTES, HEAP_FACTOR = 400 * 10**6, 1.1
+
+
+def make_plan(config: PretrainConfig, gpu: str | None, mfu: float) -> dict[str, Any]:
+    reused = config.tokenizer.reuse
+    cost = Cost.of(config.model(Tokenizer.load(reused).vocab_size if reused else config.tokenizer.vocab_size))
+    schedule = make_schedule(config.train, config.optim, config.budget)
+    name, machine, peak = _machine(config.hardware, gpu)
+    memory = Memory(cost, schedule, machine.ranks, machine.kind == "cuda")
+    checkpoint = cost.checkpoint_bytes(config.optim.name == "muon")
+
+    def under(strategy: Any) -> dict[str, Any]:
+        tuning = choose(cost, schedule, config.train, replace(config.hardware, strategy=strategy), machine)
+        within, between = memory.traffic(tuning)
+        return {
+            "strategy": _strategy(tuning, machine),
+            "memory_bytes": memory.peak(tuning) if memory.on_gpu else _process(memory, tuning, checkpoint),
+            "tensor_bytes": memory.peak(tuning),
+            "micro_batch": tuning.micro_batch,
+            "passes": memory.passes(tuning),
+            "activation_checkpointing": tuning.recompute,
+            "compiled": tuning.compiled,
+            "traffic_bytes": within + between,
+        }
+
+    flops = cost.flops_per_token * schedule.tokens
+    return {
+        "parameters": cost.parameters,
+        "tokens": schedule.tokens,
+        "tokens_are_a_limit": config.train.tokens == "auto",
+        "steps": schedule.steps,
+        "batch_tokens": schedule.batch_tokens,
+        "flops": flops,
+        "device": name,
+        "ranks": machine.ranks,
+        "device_bytes": machine.memory,
+        "precision": "bf16" if machine.dtype == torch.bfloat16 else "fp32",
+        **under(config.hardware.strategy),
+        "strategies": {each["strategy"]: each for each in map(under, ("ddp", "hsdp", "fsdp"))},
+        "mfu": mfu,
+        "hours": flops / (machine.ranks * peak * mfu) / 3600,
+        "checkpoint_bytes": checkpoint,
+        "model_bytes": 4 * cost.parameters,
+        "shard_bytes": schedule.tokens * (2 if cost.config.vocab_size <= 2**16 else 4),
+        "kv_cache_bytes": cost.kv_cache_bytes,
+    }
+
+
+def _machine(hardware: HardwareConfig, gpu: str | None) -> tuple[str, Machine, float]:
+    """The device's name, what the ranks would find, and one rank's peak FLOP/s."""
+    nodes = 1 if hardware.nodes == "auto" else hardware.nodes
+    if gpu is None and (hardware.accelerator == "cuda" or (nodes > 1 and hardware.accelerator == "auto")):
+        gpu = None if torch.cuda.is_available() else ASSUMED_GPU
+    found = 1 if gpu else max(gpu_count(hardware.accelerator), 1)
+    local = found if hardware.devices == "auto" else hardware.devices
+    if gpu is None:
+        device = pick_device(hardware.accelerator)
+        dtype = pick_dtype(hardware.precision, device)
+        machine = Machine(device.type, nodes * local, local, device_memory(device, local), dtype, can_compile(device))
+        if device.type == "cuda":
+            return torch.cuda.get_device_name(device), machine, peak_flops(device, dtype)
+        return "CPU", machine, peak_flops(device, dtype) / local
+    listed = listed_gpu(gpu)
+    if listed is None:
+        raise UserError(f"There are no figures for the GPU {gpu}. Name the nearest of {', '.join(GPUS)}.")
+    dtype, slowdown = (torch.float32, FP32_SLOWDOWN) if hardware.precision == "fp32" else (torch.bfloat16, 1)
+    return listed.name, Machine("cuda", nodes * local, local, listed.memory, dtype, True), listed.flops / slowdown
+
+
+def _strategy(tuning: Tuning, machine: Machine) -> str:
+    return "ddp" if tuning.shards == 1 else "fsdp" if tuning.shards == machine.ranks else "hsdp"
+
+
+def _process(memory: Memory, tuning: Tuning, checkpoint: int) -> int:
+    """The copy that a background save is written from lies in the same memory."""
+    return PROCESS_BYTES + round(HEAP_FACTOR * memory.peak(tuning)) + checkpoint // memory.ranks
+
+
+def describe(plan: dict[str, Any]) -> str:
+    hours, ranks = plan["hours"], plan["ranks"]
+    rows = {
+        "model": f"{plan['parameters']:,} parameters",
+        "tokens": f"{short(plan['tokens'])} in {plan['steps']:,} steps of {plan['batch_tokens']:,}"
+        + "; fewer if the corpus is small" * plan["tokens_are_a_limit"],
+        "compute": f"{plan['flops']:.3g} FLOPs",
+        "time": (f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.2g} minutes")
+        + f" on {ranks} x {plan['device']} in {plan['precision']}, if MFU is {plan['mfu']:.0%}"
+        + "; add gpu=H100 for a GPU" * (plan["device"] == "CPU"),
+    }
+    for strategy, each in plan["strategies"].items():
+        notes = [
+            f"{_size(each['memory_bytes'])} of {_size(plan['device_bytes'])}",
+            *["DOES NOT FIT"] * (each["memory_bytes"] > plan["device_bytes"]),
+            f"micro-batch {each['passes']} x {each['micro_batch']} rows",
+            *["activation checkpointing"] * each["activation_checkpointing"],
+            *[f"sends {_size(each['traffic_bytes'])} a step"] * (ranks > 1),
+        ]
+        chosen = "  <- chosen" * (ranks > 1 and strategy == plan["strategy"])
+        rows["memory" + f" under {strategy}" * (ranks > 1)] = ", ".join(notes) + chosen
+    rows["disk"] = "{} for each checkpoint, {} for the model, {} of token shards".format(
+        *(_size(plan[f"{kind}_bytes"]) for kind in ("checkpoint", "model", "shard"))
+    )
+    rows["KV cache"] = f"{_size(plan['kv_cache_bytes'])} for a full context, in 16 bits"
+    return table(rows)
+
+
+def _size(count: float) -> str:
+    power = min(4, max(1, (int(count).bit_length() - 1) // 10))
+    scaled = count / 1024**power
+    return f"{scaled:.{3 if scaled < 999.5 else 4}g} {'KMGT'[power - 1]}iB"

@@ -1,0 +1,26 @@
+"""Say what a pretraining run costs, without reading its corpus."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from data_prep.errors import require
+from pipeline.train.pretraining import PretrainConfig
+
+
+@dataclass(frozen=True)
+class Config(PretrainConfig):
+    gpu: str | None
+    mfu: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.mfu <= 1, f"mfu must be above 0 and at most 1, not {self.mfu}.")
+
+
+def run(config: Config) -> dict[str, Any]:
+    from pipeline.experiments.plan import describe, make_plan
+
+    plan = make_plan(config, config.gpu, config.mfu)
+    if not config.json:
+        print(f"Plan\n{describe(plan)}")
+    return plan
