@@ -61,11 +61,11 @@ def command(*words, **options):
     return subprocess.run([*GPTPIPE, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
 
 
-def wait_for(condition, seconds=300):
+def wait_for(condition, seconds=300, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def metrics(root, name):

@@ -134,14 +134,14 @@ class Memory:
             return 0, summed + size * stacks * (copies - 1)
         each_pass = size * (cost.parameters + cost.block_parameters) + 4 * cost.parameters
         within = self.passes(tuning) * each_pass + (4 + size) * stacks
-        return within * (shards - 1) // shards, self.passes(tuning) * summed
+        return within * (shards - 1) // shards, summed
 
     @property
     def _muon(self) -> bool:
         return self.schedule.optim.name == "muon"
 
     def _muon_stacks(self, shards: int) -> list[int]:
-        """The elements in each of a rank's stacks. Ranks own whole matrices, even under DDP, and pad to equally many."""
+        """The elements in each of a rank's stacks. Even under DDP, ranks own whole matrices, padded to equal counts."""
         owners, stacks = shards if shards > 1 else self.ranks, []
         for shape, count in self.cost.matrices.items() if self._muon else ():
             most = max(1, MUON_BATCH_ELEMENTS // shape.numel()) * owners

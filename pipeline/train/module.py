@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from pipeline.model.gpt import GPT
@@ -49,6 +50,8 @@ class TrainingModule(LightningModule):
 
     def _gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
         """DDP syncs on the last pass only. FSDP reduces on each, or every rank would hold whole gradients."""
+        if isinstance(self.model, FSDPModule):
+            self.model.set_requires_all_reduce(last)  # under hsdp, gradients cross nodes once a step
         strategy = self.trainer.strategy
         return strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) and not last else nullcontext()
 
