@@ -6,6 +6,7 @@ Both sides use the same device, precision and threads, and take turns; each figu
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -27,6 +28,11 @@ print(tok.decode(model.generate(**tok({3!r}, return_tensors="pt").to({2!r}), max
 """
 
 
+def clock() -> float:
+    """With one thread on a CPU, processor time, which other jobs disturb far less than they do the wall clock."""
+    return sum(os.times()[:4]) if DEVICE == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
+
+
 def race(
     title: str, contenders: dict[str, Callable[[], Any]], repeats: int, tokens: int | None = None
 ) -> dict[str, Any]:
@@ -35,9 +41,9 @@ def race(
     results = {}
     for _ in range(repeats):
         for name, work in contenders.items():
-            start = time.perf_counter()
+            start = clock()
             results[name] = work()  # a Python value, so a GPU has finished
-            best[name] = min(best[name], time.perf_counter() - start)
+            best[name] = min(best[name], clock() - start)
     print(title)
     for name, seconds in best.items():
         speed = f"{tokens / seconds:9.1f} tokens/s" if tokens else ""

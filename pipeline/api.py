@@ -40,7 +40,7 @@ def load(model: str | Path, root: str | Path = ".", **hardware: Any) -> "Model":
 class Model:
     """`settings` are the keys of conf/decoding.yaml, such as max_new_tokens, temperature, stop and seed.
 
-    A model has one cache, so it serves one call at a time: finish or drop a stream before the next call.
+    A model has one cache, so only one thread may use it at a time.
     """
 
     def __init__(self, generator: Generator) -> None:

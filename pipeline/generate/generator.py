@@ -66,9 +66,12 @@ class Generator:
         for step in range(settings.max_new_tokens):
             scores = self._adjusted(logits, step, settings)
             tokens = choose(scores, settings, [dice[number].random() for number in active]).tolist()
+            rows = self.reader.rows
             for number, token in zip(active, tokens, strict=True):
                 chosen[number].append(token)
                 yield number, chosen[number]
+            if self.reader.rows is not rows:  # another call has used the cache while this stream waited
+                self.reader.read(rows, settings.max_new_tokens - step)
             going = [row for row, number in enumerate(active) if not batch[number][1].is_finished(chosen[number])]
             if not going or step + 1 == settings.max_new_tokens:
                 return

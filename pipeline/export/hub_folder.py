@@ -1,0 +1,29 @@
+"""A Hugging Face folder in bf16, ready to upload."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from data_prep.files import atomic_folder, read_json, write_json, write_text
+from pipeline.experiments.models import ModelSource
+from pipeline.model.folder import write_model
+
+CARD = "---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n\n# {}\n\nExported in bf16 by gptpipe.\n"
+
+
+def write_hub_folder(path: Path, name: str, source: ModelSource) -> None:
+    model, tokenizer = source.load(), source.tokenizer()
+    weights = {key: tensor.to(torch.bfloat16) for key, tensor in model.state_dict().items()}
+    with atomic_folder(path) as folder:
+        write_model(folder, model.config, weights, tokenizer)
+        changes = {
+            "config.json": {"dtype": "bfloat16", "torch_dtype": "bfloat16"},
+            "generation_config.json": {"eos_token_id": sorted(source.end_ids(tokenizer))},
+        }
+        for file, fields in changes.items():
+            write_json(folder / file, read_json(folder / file) | fields)
+        if (source.folder / "README.md").exists():
+            shutil.copyfile(source.folder / "README.md", folder / "README.md")
+        else:
+            write_text(folder / "README.md", CARD.format(name))

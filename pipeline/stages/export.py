@@ -1,0 +1,77 @@
+"""Write a model as GGUF, for llama.cpp and Ollama, or as a bf16 Hugging Face folder."""
+
+import importlib.util
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from data_prep.errors import require
+from data_prep.files import write_text
+from pipeline.console import table
+from pipeline.experiments.models import ModelSource, find_model
+
+
+@dataclass(frozen=True)
+class Config:
+    root: Path
+    json: bool
+    model: str
+    out: Path | None
+    format: Literal["gguf", "hf"]
+    bits: int
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        require(self.bits in (8, 16), f"bits must be 16 or 8, not {self.bits}. llama-quantize makes smaller files.")
+        if self.format == "hf":
+            require(self.bits == 16, "format=hf writes bf16. For bits=8, use format=gguf.")
+            require(not self.out or self.out.suffix != ".gguf", "format=hf writes a folder. Give out= a folder's name.")
+
+
+def run(config: Config) -> dict[str, Any]:
+    source = find_model(config.model, config.root)
+    name = source.run.name if source.run else Path(config.model).expanduser().absolute().name
+    name = re.sub(r"[^\w.-]+", "_", name) + ("" if source.step is None else f"-step{source.step}")
+    result, commands = (_as_gguf if config.format == "gguf" else _as_folder)(config, source, name)
+    if not config.json:
+        print(f"Wrote {result['path']}\n{table({label: shlex.join(words) for label, words in commands.items()})}")
+    return result
+
+
+def _as_gguf(config: Config, source: ModelSource, name: str) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    require(importlib.util.find_spec("gguf"), "GGUF needs the gguf package: pip install 'gptpipe[export]'.")
+    path = (config.out or config.root / "exports").absolute()
+    if path.suffix != ".gguf":
+        require(not path.is_file(), f"{path} is a file. Give out= a new name that ends in .gguf, or a folder.")
+        path /= f"{name}-{'q8_0' if config.bits == 8 else 'f16'}.gguf"
+    require(path.name.isprintable() and '"' not in path.name, f"A Modelfile cannot name {path.name!r}. Change out=.")
+    recipe = path.with_suffix(".Modelfile")
+    for file in (path, recipe):
+        require(config.overwrite or not file.exists(), f"{file} exists. Choose another out=, or add overwrite=true.")
+
+    from pipeline.export.gguf_file import write_gguf
+    from pipeline.export.modelfile import modelfile
+
+    model, tokenizer = source.load(), source.tokenizer()
+    write_gguf(path, name, model, tokenizer, source.end_ids(tokenizer), config.bits)
+    write_text(recipe, modelfile(path.name, tokenizer, model.config.context))
+    llama = (
+        ["llama-cli", "-m", str(path)]
+        if tokenizer.chat_template
+        else ["llama-completion", "-m", str(path), "-p", "The"]
+    )
+    commands = {"llama.cpp": llama, "Ollama": ["ollama", "create", name.lower(), "-f", str(recipe)]}
+    return {"path": str(path), "modelfile": str(recipe)}, commands
+
+
+def _as_folder(config: Config, source: ModelSource, name: str) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    path = (config.out or config.root / "exports" / name).resolve()
+    is_free = not path.exists() or (path.is_dir() and not any(path.iterdir()) and path != Path.cwd())
+    require(is_free, f"{path} exists, and a folder is never replaced. Choose another out=, or remove it.")
+
+    from pipeline.export.hub_folder import write_hub_folder
+
+    write_hub_folder(path, name, source)
+    return {"path": str(path)}, {"to upload it": ["hf", "upload", f"USER/{name}", str(path)]}

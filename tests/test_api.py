@@ -1,0 +1,48 @@
+import subprocess
+import sys
+
+import pytest
+
+from data_prep.errors import UserError
+from pipeline.api import load
+from tests.helpers import run_stage
+from tests.inference_helpers import model_folder, prose
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return model_folder(tmp_path_factory.mktemp("api"))
+
+
+def test_it_gives_what_the_commands_give(folder, tmp_path):
+    model, settings = load(folder), {"seed": 4, "max_new_tokens": 40}
+    expected = run_stage("generate", f"model={folder}", "prompt=the cat", "seed=4", "max_new_tokens=40")["text"]
+    assert model.generate("the cat", **settings) == "".join(model.stream("the cat", **settings)) == expected
+    assert model.generate(["the cat", prose(9)], **settings)[0] == expected
+    (tmp_path / "a.txt").write_text(prose(100))
+    expected = run_stage("evaluate", f"model={folder}", f"data.source={tmp_path}/a.txt", "stride=5")["loss"]
+    assert model.score(prose(100), stride=5).loss == expected
+
+
+def test_a_stream_that_another_call_has_interrupted_goes_on_with_its_own_text(folder):
+    model, settings = load(folder), {"seed": 4, "max_new_tokens": 20}
+    stream = model.stream("the cat", **settings)
+    first = next(stream)
+    model.generate("something else", max_new_tokens=3)
+    assert first + "".join(stream) == model.generate("the cat", **settings)
+
+
+def test_mistyped_settings_are_named(folder):
+    with pytest.raises(UserError, match="Did you mean temperature"):
+        load(folder).generate("a", temprature=0)
+    with pytest.raises(UserError, match="precision must be"):
+        load(folder, precision="fp16")
+
+
+def test_it_imports_no_framework(folder):
+    script = (
+        f"import sys; from pipeline.api import load; model = load({str(folder)!r})\n"
+        "model.generate('a', max_new_tokens=2)\n"
+        "model.score('a b'); print({'lightning', 'hydra', 'omegaconf', 'wandb', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
