@@ -1,6 +1,7 @@
 """gptpipe STAGE key=value ...: command line -> Hydra -> typed config -> stage."""
 
 import argparse
+import gc
 import json
 import signal
 import sys
@@ -98,10 +99,14 @@ def report(work: Callable[[Any], Any], config: Any, keep: Callable[[Any], None] 
 
 
 def main() -> None:
+    # Searching torch's objects for garbage, while importing and again at exit, takes a fifth of a short command.
+    gc.set_threshold(50_000)
     try:
         sys.exit(exit_status(lambda: run(sys.argv[1:])))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    finally:
+        gc.freeze()
 
 
 if __name__ == "__main__":
