@@ -45,7 +45,7 @@ def _lines_starting_in(file: InputFile, start: int, stop: int, reading: Reading)
             return sum(block.count(b"\n") for block in blocks)
 
     with file.open() as stream:
-        if start:
+        if start > stream.tell():  # which is past any byte-order mark
             stream.seek(start - 1)
             stream.readline(stop - start + 1)
         first = stream.tell()
