@@ -219,6 +219,8 @@ def tensors_from_stock(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor
             tensor = tensor.chunk(len(JOINED), dim=-1)[JOINED.index(name.split(".")[-2])]
         ours[name] = tensor.T if _is_transposed(name, tensor, kind) else tensor
         require(ours[name].shape == like.shape, f"the shape of {source} disagrees with config.json.")
+    if "head.weight" not in ours and "lm_head.weight" in stored:
+        require(stored["lm_head.weight"].equal(ours["embedding.weight"]), "its lm_head is called tied, but differs.")
     # Masks and rotary tables are derived, and a tied head is a copy.
     derived = (".attn.bias", ".attn.masked_bias", ".inv_freq", "lm_head.weight")
     unused = sorted(name for name in stored.keys() - {stock_name(n, kind) for n in ours} if not name.endswith(derived))

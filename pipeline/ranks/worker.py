@@ -32,8 +32,9 @@ def main() -> int:
             return 1  # rank 0 gives the reason
     elif place.rank > 0:
         return 0
-    with atomic_file(outcome) as file:
-        pickle.dump(result, file)
+    if not outcome.exists():  # the first failure is the cause of the others
+        with atomic_file(outcome) as file:
+            pickle.dump(result, file)
     return int(isinstance(result, Exception))
 
 

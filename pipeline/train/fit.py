@@ -47,6 +47,8 @@ def _open(job: Job, held: ExitStack) -> dict[str, Any] | None:
     """The stored result, if the run has finished."""
     run = job.run
     held.enter_context(run.locked())
+    if job.origin is not None and not run.exists():
+        find_model(job.origin, run.root)  # a mistyped step must leave no run behind
     claim(run, job.existing, job.values, job.record)
     if run.record().get("result") and run.model.exists():
         say(f"Run {run.name} has already finished.")

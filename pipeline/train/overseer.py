@@ -94,7 +94,7 @@ class Overseer(Callback):
             self.save(step, row)
             self._last_save, self._save_asked = time.monotonic(), False
         if self._stop_signal and step < self.schedule.steps:
-            self.group.on_lead(self.saver.wait)
+            self.saver.finish()
             message = f"Stopped by {self._stop_signal.name} and saved at step {step}. The same command resumes."
             raise self.group.end(message, 128 + self._stop_signal)
         if validates or saves:
@@ -134,5 +134,5 @@ class Overseer(Callback):
             self.tracker.log(row, left if self.pace.timed_steps else None)
 
     def _diverged(self, what: str) -> Exception:
-        self.group.on_lead(self.saver.wait)  # a good checkpoint may still be on its way to the disk
+        self.saver.finish()  # a good checkpoint may still be on its way to the disk
         return self.group.end(diverged(what), DIVERGED)

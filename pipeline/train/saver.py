@@ -70,7 +70,7 @@ class Saver:
         self._writing: Future[None] | None = None
 
     def save(self, step: int, pieces: Pieces, state: dict[str, Any]) -> None:
-        self.wait()
+        self._wait()
         on_gpu = self.group.device.type == "cuda"
         for name, (_, rows) in pieces.items():
             if name not in self._copies:
@@ -84,9 +84,15 @@ class Saver:
     def check(self) -> None:
         """Raise if the last save has failed."""
         if self._writing is not None and self._writing.done():
-            self.wait()
+            self._wait()
 
-    def wait(self) -> None:
+    def finish(self) -> None:
+        """All ranks wait until the last save is whole, or all raise."""
+        if not self.group.is_lead:
+            self._wait()  # first, since waiting for rank 0 would lock this rank's writer out of the store
+        self.group.on_lead(self._wait)
+
+    def _wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()

@@ -74,7 +74,7 @@ def train_steps(job: Job, group: Group, start: Checkpoint | None, stop: StopRequ
             f"The device ran out of memory at train.micro_batch={tuning.micro_batch}. Lower it, or set "
             "hardware.activation_checkpointing=true or hardware.strategy=fsdp; the run resumes with any of them."
         ) from error
-    group.on_lead(saver.wait)
+    saver.finish()
     group.progress()
 
 

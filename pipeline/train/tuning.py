@@ -17,7 +17,7 @@ from pipeline.train.schedule import Schedule
 USABLE_MEMORY = 0.8  # the rest is for fragmentation, communication buffers and the estimate's error
 REPLICATED_MEMORY = 0.45  # state beyond this share leaves DDP too little for a fast micro-batch
 PASS_TOKENS = {"cuda": 2**17, "cpu": 2**11}  # larger passes are no faster
-COMPILE_FLOPS = {"cuda": 1e14, "cpu": 1e14}  # shorter runs end sooner uncompiled
+COMPILE_FLOPS = {"cuda": 2e16, "cpu": 1e14}  # shorter runs end sooner uncompiled
 
 
 @dataclass(frozen=True)
