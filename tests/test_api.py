@@ -1,7 +1,9 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+import torch
 
 from data_prep.errors import UserError
 from pipeline.api import load
@@ -30,6 +32,13 @@ def test_a_stream_that_another_call_has_interrupted_goes_on_with_its_own_text(fo
     first = next(stream)
     model.generate("something else", max_new_tokens=3)
     assert first + "".join(stream) == model.generate("the cat", **settings)
+
+
+def test_a_model_to_be_compiled_traces_whole(folder, monkeypatch):
+    """With a backend that needs no C++ compiler."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    plain, compiled = (load(folder, compile=compile) for compile in (False, True))
+    assert compiled.generate("a", seed=0, max_new_tokens=5) == plain.generate("a", seed=0, max_new_tokens=5)
 
 
 def test_mistyped_settings_are_named(folder):

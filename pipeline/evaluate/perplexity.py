@@ -28,10 +28,11 @@ class Windows:
         return cls(context, stride)
 
     def over(self, ids: Sequence[int]) -> Iterator[Span]:
+        array = np.array(ids)  # whose slices share memory, however much the windows overlap
         start = scored = 0
         while scored < len(ids) - 1:
             end = min(start + self.context, len(ids) - 1)
-            yield Span(ids[start : end + 1], end - scored)
+            yield Span(array[start : end + 1], end - scored)
             start, scored = start + self.stride, end
 
     def ending(self, ids: Sequence[int], scored: int) -> Iterator[Span]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from pipeline.model.gpt import GPT
@@ -14,7 +15,7 @@ BATCH_TOKENS = {"cpu": 1024, "cuda": 2**15}  # as many as stay in a CPU's cache,
 
 
 class Span(NamedTuple):
-    ids: Sequence[int]  # at most context + 1
+    ids: Sequence[int] | np.ndarray  # at most context + 1
     scored: int  # this many at the end, at least one, are scored, each given all before it
 
 
@@ -42,7 +43,8 @@ class Scorer:
         """Rows, longest first, each as the numbers of its spans. One-token answers to one question share a row."""
         shared: dict[object, list[int]] = {}
         for number, span in enumerate(spans):
-            shared.setdefault(tuple(span.ids[:-1]) if span.scored == 1 else number, []).append(number)
+            key = xxhash.xxh3_128_digest(np.array(span.ids[:-1]).tobytes()) if span.scored == 1 else number
+            shared.setdefault(key, []).append(number)
         rows = sorted(shared.values(), key=lambda row: -len(spans[row[0]].ids))
         start = 0
         while start < len(rows):

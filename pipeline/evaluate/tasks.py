@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from data_prep.errors import UserError, require
 from pipeline.config import suggestion
@@ -17,7 +18,7 @@ FEWSHOT_SEED = 1234  # lm-eval's default, so that its own command shows the same
 
 def read_tasks(tasks: Sequence[str], shots: int | None) -> dict[str, Rows | None]:
     """The rows of each of the user's files, by task name; None for a name or YAML file that is lm-eval's to read."""
-    require(not tasks or importlib.util.find_spec("lm_eval"), "Tasks need lm-eval: pip install 'gptpipe[tasks]'.")
+    require(not tasks or importlib.util.find_spec("lm_eval"), "Tasks need the `tasks` extra: pip install lm-eval")
     found: dict[str, Rows | None] = {}
     for typed in tasks:
         file = Path(typed).expanduser()
@@ -61,7 +62,9 @@ def run_tasks(harness: Any, loaded: Any, limit: int | None) -> dict[str, dict[st
     """Each task's metrics, their standard errors, and how many rows and shots they rest on."""
     from lm_eval.evaluator import evaluate
 
-    outcome: Any = evaluate(harness, loaded, limit=limit, log_samples=False, bootstrap_iters=1000)
+    # lm-eval has no switch for the untitled bars that it draws while it builds requests.
+    with patch("lm_eval.api.task.tqdm", lambda rows, **_: rows):
+        outcome: Any = evaluate(harness, loaded, limit=limit, log_samples=False, bootstrap_iters=1000)
     results = {}
     for name, metrics in outcome["results"].items():
         numbers = {key.removesuffix(",none"): value for key, value in metrics.items() if "," in key}

@@ -13,11 +13,11 @@ def load_generator(source: ModelSource, hardware: DeviceConfig, steps: int = 0, 
     """`steps` is about how many forward passes will follow."""
     device = pick_device(hardware.accelerator, device_index)
     tokenizer = source.tokenizer()
-    model = freeze(source.load(), device, pick_dtype(hardware.precision, device))
+    compile = hardware.compiles(steps, device.type == "cuda")
+    model = freeze(source.load(), device, pick_dtype(hardware.precision, device), compile)
     require(
         tokenizer.vocab_size <= model.config.vocab_size,
         f"The tokenizer in {source.folder} has {tokenizer.vocab_size} ids and the model {model.config.vocab_size}. "
         "Restore the model's own tokenizer.",
     )
-    reader = reader_for(model, hardware.compiles(steps, device.type == "cuda"))
-    return Generator(reader, tokenizer, source.end_ids(tokenizer))
+    return Generator(reader_for(model, compile), tokenizer, source.end_ids(tokenizer))

@@ -6,7 +6,7 @@ from data_prep.chat_template import ChatTemplate, Message
 from data_prep.errors import require
 from pipeline.generate.config import Decoding
 from pipeline.generate.generator import Generator
-from pipeline.generate.text import Completion
+from pipeline.generate.text import Completion, checked
 
 
 class Conversation:
@@ -15,7 +15,7 @@ class Conversation:
     def __init__(self, generator: Generator, settings: Decoding, system: str | None) -> None:
         self.generator, self.settings = generator, settings
         self.template = ChatTemplate(generator.tokenizer)
-        self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self.system: list[Message] = [] if system is None else [{"role": "system", "content": checked(system)}]
         self.history: list[Message] = []
 
     def reply(self, text: str) -> str:
@@ -24,7 +24,7 @@ class Conversation:
 
     def stream(self, text: str) -> Iterator[Completion]:
         """The turn joins the history once its reply is whole."""
-        turns, prompt = self._fitted([*self.history, {"role": "user", "content": text}])
+        turns, prompt = self._fitted([*self.history, {"role": "user", "content": checked(text)}])
         for completion in self.generator.stream(prompt, self.settings):
             yield completion
         self.history = [*turns, {"role": "assistant", "content": completion.text}]

@@ -11,7 +11,7 @@ from pipeline.generate.beams import beam_search
 from pipeline.generate.choose import choose, penalise_repeats
 from pipeline.generate.config import Decoding
 from pipeline.generate.reader import Reader
-from pipeline.generate.text import Completion, Speller
+from pipeline.generate.text import Completion, Speller, checked
 
 Prompt = Sequence[int]
 
@@ -22,7 +22,7 @@ class Generator:
 
     def encode(self, text: str) -> list[int]:
         """An empty prompt is the start token."""
-        return self.tokenizer.encode_prompt(text) or [self.tokenizer.start_id]
+        return self.tokenizer.encode_prompt(checked(text)) or [self.tokenizer.start_id]
 
     def complete(
         self,

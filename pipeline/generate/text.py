@@ -1,9 +1,11 @@
 """New tokens as text: cut at a stop string, and streamed without half a character or half a stop string."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from data_prep.errors import require
 from data_prep.tokenizer import Tokenizer
 
 Finish = Literal["end", "stop", "length"]  # the model's end token, a stop string, or max_new_tokens
@@ -15,6 +17,12 @@ class Completion:
     text: str  # without the prompt, the end token and the stop string
     token_ids: list[int]  # every token chosen, the last one included
     finish: Finish
+
+
+def checked(text: str) -> str:
+    """Python hands over bytes that are not UTF-8 as surrogates, which no tokenizer takes."""
+    require(not re.search("[\ud800-\udfff]", text), f"The text {text[:40]!a} is not valid UTF-8. Convert it first.")
+    return text
 
 
 class Speller:

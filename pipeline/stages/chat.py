@@ -12,6 +12,7 @@ from pipeline.console import say
 from pipeline.experiments.models import find_model
 from pipeline.generate.config import Decoding, DeviceConfig
 from pipeline.generate.display import follow
+from pipeline.generate.threads import spin_briefly
 
 if TYPE_CHECKING:
     from pipeline.generate.conversation import Conversation
@@ -31,6 +32,7 @@ class Config(Decoding):
 
 def run(config: Config) -> dict[str, Any] | None:
     source = find_model(config.model, config.root)
+    spin_briefly()
 
     from data_prep.chat_template import ChatTemplate
 

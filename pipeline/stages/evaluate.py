@@ -77,11 +77,12 @@ def _evaluate(
     from pipeline.experiments.serving import load_generator
 
     loaded = load_tasks(tasks, config.shots) if tasks else None
-    hardware = DeviceConfig(config.hardware.accelerator, config.hardware.precision, compile=False)
+    compile = config.hardware.compile is True
+    hardware = DeviceConfig(config.hardware.accelerator, config.hardware.precision, compile)
     generator = load_generator(source, hardware, device_index=group.local_rank)
     model = generator.reader.model
     windows = Windows.within(model.config.context, config.context, config.stride)
-    scorer = Scorer(model, config.batch_tokens, compile=config.hardware.compile is True)
+    scorer = Scorer(model, config.batch_tokens, compile)
     result: dict[str, Any] = dict.fromkeys(field.name for field in fields(Perplexity))
     if text is not None:
         with progress("Scoring") if group.is_lead else nullcontext(lambda share, note: None) as report:

@@ -41,7 +41,7 @@ def run(config: Config) -> dict[str, Any]:
 
 
 def _as_gguf(config: Config, source: ModelSource, name: str) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    require(importlib.util.find_spec("gguf"), "GGUF needs the gguf package: pip install 'gptpipe[export]'.")
+    require(importlib.util.find_spec("gguf"), "GGUF needs the `export` extra: pip install gguf")
     path = (config.out or config.root / "exports").absolute()
     if path.suffix != ".gguf":
         require(not path.is_file(), f"{path} is a file. Give out= a new name that ends in .gguf, or a folder.")

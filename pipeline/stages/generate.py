@@ -13,6 +13,7 @@ from pipeline.experiments.models import find_model
 from pipeline.generate.config import Decoding, DeviceConfig
 from pipeline.generate.display import follow, write
 from pipeline.generate.prompts import BETWEEN_EXAMPLES, Examples, read_prompts
+from pipeline.generate.threads import spin_briefly
 
 if TYPE_CHECKING:
     from pipeline.generate.generator import Generator
@@ -45,6 +46,7 @@ def run(config: Config) -> dict[str, Any]:
         texts = list(map(Examples.read(config.examples, config.shots).before, typed))
         config = replace(config, stop=config.stop or (BETWEEN_EXAMPLES,))
     source = find_model(config.model, config.root)
+    spin_briefly()
 
     from pipeline.experiments.serving import load_generator
 

@@ -61,7 +61,8 @@ def test_examples_go_before_the_prompt(rows, spelled, folder, tmp_path):
 @pytest.mark.parametrize(
     ("word", "message"),
     [("top_p=0", "top_p must"), ("beams=0", "beams must"), ("temperature=-1", "temperature must"), ("stop=", "empty"),
-     ("shots=2", "needs examples"), ("prompts=no/such.jsonl", "does not exist"), ("model=nothing", "is not a run")],
+     ("shots=2", "needs examples"), ("prompts=no/such.jsonl", "does not exist"), ("model=nothing", "is not a run"),
+     ("prompt=a\udcff", "not valid UTF-8")],
 )  # fmt: skip
 def test_mistakes(word, message, folder):
     with pytest.raises(UserError, match=message):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.generate import reader as reader_module
 from pipeline.generate.fixed import FixedReader
@@ -116,6 +117,25 @@ def test_the_fixed_step_is_one_graph_that_never_changes(shape):
             reader.select([len(rows) - 1])
             rows = rows[-1:]
     assert len(graphs) == len(addresses) == 1
+
+
+@every_shape
+def test_the_fixed_step_moves_nothing_between_host_and_device(shape):
+    """Either direction would break the capture of a CUDA graph."""
+    used = set()
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            used.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    reader = FixedReader(random_model(**SHAPES[shape]), False)
+    reader.read([[1, 2]], 2)
+    reader.append([3])
+    with Record():
+        reader.step.forward()
+    assert "embedding" in used
+    assert not used & {"lift_fresh", "_local_scalar_dense", "item", "is_nonzero", "nonzero"}
 
 
 @every_shape
