@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+import psutil
 
 from data_prep.errors import require
 from data_prep.tokenizer import Tokenizer
@@ -14,6 +15,7 @@ from data_prep.tokenizer import Tokenizer
 PROBE = "It's  12345 or 6,7 <|endoftext|> <s>\n\n\tdéjà vu e\u0301 ﬁ 日本語 🙂\r\n  x = [1]  "
 CHECKED_DOCUMENTS, CHECKED_CHARACTERS = 4, 2000  # of each range
 REFERENCE_BATCH = 64
+CACHE_BYTES = 300_000_000
 # Unicode 17's new letters and digits, which gigatoken knows and tokenizers does not. A test finds any that are missing.
 DISPUTED = re.compile(
     "[\u088f\u0c5c\u0cdc\ua7ce-\ua7f1\U00010940-\U00010ec7\U00011db0-\U00011de9\U00016ea0-\U00018df2"
@@ -45,6 +47,7 @@ class Encoder:
         self.folder = folder
         self.tokenizer = loaded or Tokenizer.load(folder)
         self.fast = _load_gigatoken(self.tokenizer) if use_gigatoken else None
+        self._memory_at_start = psutil.Process().memory_info().rss
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker loads its own."""
@@ -60,7 +63,11 @@ class Encoder:
                 np.array_equal(self._by_gigatoken(start), self._by_tokenizers([start])[0]),
                 f"gigatoken and tokenizers disagree on {start[:60]!r}. Run again with data.encoder=tokenizers.",
             )
-        return list(map(self._by_gigatoken, texts))
+        encoded = list(map(self._by_gigatoken, texts))
+        # gigatoken caches every distinct word for good, and only a new instance forgets them.
+        if psutil.Process().memory_info().rss > self._memory_at_start + CACHE_BYTES:
+            self.fast = _load_gigatoken(self.tokenizer)
+        return encoded
 
     def _by_gigatoken(self, text: bytes) -> np.ndarray:
         assert self.fast

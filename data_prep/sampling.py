@@ -62,5 +62,5 @@ def training_sample(
     heap.sort()
     if validation:
         return [text for _, text in heap]
-    held_out = 0 if floor else min(ALWAYS_HELD_OUT, len(heap) - 1)
+    held_out = min(ALWAYS_HELD_OUT, len(heap) - 1)
     return [text for key, text in heap[held_out:] if key >= HELD_OUT_BELOW]

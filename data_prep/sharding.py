@@ -44,12 +44,14 @@ class Inputs:
     data: DataConfig
     root: Path
 
+    def content(self) -> list[str]:
+        return [content_digest(files, self.root) for files in (self.files, self.validation, self.evaluation)]
+
     @cached_property
     def recipe(self) -> dict[str, Any]:
         """Everything that decides the cleaned documents."""
-        groups = (self.files, self.validation, self.evaluation)
         return {
-            "content": [content_digest(files, self.root) for files in groups],
+            "content": self.content(),
             "reading": asdict(Reading.of(self.data)),
             "clean": asdict(self.data.clean) | {"overlap": None},
         }
@@ -141,6 +143,9 @@ class ShardBuilder:
 
     def _build(self, folder: Path) -> dict[str, Any]:
         judged = self._judge()
+        if self.inputs.content() != self.recipe["content"]:
+            shutil.rmtree(self.store.work_folder(self.digest))
+            raise UserError(f"{self.inputs.typed} changed while it was being read. Run again once it is complete.")
         held_out = {} if self.inputs.validation else choose_held_out(judged.kept_rows(), judged.tokens())
         dtype = id_dtype(self.tokenizer.vocab_size)
         counts = write_shards(judged, held_out, folder, dtype, self.data.shard_tokens)

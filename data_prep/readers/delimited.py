@@ -12,7 +12,7 @@ from data_prep.records import NOT_UTF8, Bad, Reading, Records, match_name, missi
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\uffff"  # a lone column's commas are part of its text
-HEAD_LINES = 200
+HEAD_LINES, HEAD_CHARACTERS = 200, 1 << 18
 
 
 def _rows(lines: list[str], delimiter: str) -> list[list[str]]:
@@ -46,6 +46,15 @@ def _lines(file: InputFile, stream: io.TextIOWrapper, reading: Reading) -> Itera
         yield line
 
 
+def _head(lines: Iterator[str]) -> list[str]:
+    head, size = [], 0
+    for line in islice(lines, HEAD_LINES):
+        head.append(line)
+        if (size := size + len(line)) > HEAD_CHARACTERS:
+            break
+    return head
+
+
 def _record(names: list[str], row: list[str]) -> dict[str, str] | Bad:
     try:
         "".join(row).encode()
@@ -60,14 +69,15 @@ def read_csv(file: InputFile, reading: Reading) -> Records:
     csv.field_size_limit(reading.max_record_bytes)
     with file.open() as stream:
         lines = _lines(file, io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline=""), reading)
-        head = list(islice(lines, HEAD_LINES))
+        head = _head(lines)
         if not any(line.strip() for line in head):
             return
         delimiter, above = _find_header(head, reading.field)
         if not delimiter:
             delimiter, above = _find_header(head, None)
             raise refusal(file, above + 1, missing_field(str(reading.field), _rows(head[above:], delimiter or ",")[0]))
-        rows = csv.reader(chain(head[above:], lines), delimiter=delimiter, strict=True)
+        spaced = head[above].count(f"{delimiter} ") == head[above].count(delimiter) > 0  # typed as `id, text`
+        rows = csv.reader(chain(head[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         # A cell of several lines with no bare LF around: the whole file has had its line ends converted.
         converted = all(line.endswith("\r\n") for line in head[:-1]) and len(_rows(head, delimiter)) < len(head)
         line = above + 1
@@ -78,7 +88,7 @@ def read_csv(file: InputFile, reading: Reading) -> Records:
                 names.pop()
             line = above + rows.line_num + 1
             for row in rows:
-                if any(row) and row != header:
+                if any(map(str.strip, row)) and not (row == header and len(names) > 1):  # joined files repeat it
                     yield line, _record(names, [cell.replace("\r\n", "\n") for cell in row] if converted else row)
                 line = above + rows.line_num + 1
         except csv.Error as error:  # there is no telling where the next row starts, so this cannot be skipped

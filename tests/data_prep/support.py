@@ -12,7 +12,7 @@ from tests.helpers import stage_config
 
 AWKWARD = [
     "007", "NA", "null", "2024-01-02", "1e5", "True", " padded ", 'say "hi", then; go\tnow | here', "two\nlines",
-    "a\u2028b\x85c", "déjà vu 日本語 🙂", "<|endoftext|> spelled out", "back\\slash", "=1+1",
+    "a\u2028b\x85c", "déjà vu 日本語 🙂", "<|endoftext|> spelled out", "back\\slash", "=1+1", "text",
 ]  # fmt: skip
 
 

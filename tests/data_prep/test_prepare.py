@@ -116,6 +116,14 @@ def test_artifacts_follow_content_and_not_paths(tmp_path, monkeypatch):
     assert prepared(tmp_path, path, reuse=first.tokenizer) == edited
 
 
+def test_a_source_that_changes_under_way_is_refused(tmp_path, monkeypatch):
+    path, train = saved(tmp_path / "a.jsonl", TEXTS), Tokenizer.train
+    monkeypatch.setattr(Tokenizer, "train", lambda *arguments: saved(path, GREEK) and train(*arguments))
+    with pytest.raises(UserError, match="changed while"):
+        prepared(tmp_path, path)
+    assert sorted(texts_of(prepared(tmp_path, saved(path, TEXTS)))) == sorted(TEXTS)
+
+
 def test_the_budget_never_changes_local_shards(source, tmp_path):
     assert prepare(*settings(source), tmp_path, 10) == prepare(*settings(source), tmp_path, 10**12)
 

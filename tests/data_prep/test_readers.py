@@ -66,9 +66,12 @@ FORMS = {
     "objects.json": lambda texts: "\n".join(json.dumps({"text": text}, indent=1) for text in texts).encode(),
     "plain.csv": as_csv,
     "one_column.csv": lambda texts: as_csv(texts, ["text"], delimiter=";"),
-    "titled.CSV": lambda texts: codecs.BOM_UTF8 + b"My texts;\n;\n" + as_csv(texts, ["ID", " Text"], delimiter=";"),
+    "titled.CSV": lambda texts: codecs.BOM_UTF8 + b"My texts;\n;\n" + as_csv(texts, ["ID", "Text "], delimiter=";"),
     "title_is_text.csv": lambda texts: b"Text\n\n" + as_csv(texts),
     "windows.csv": lambda texts: as_csv(texts, lineterminator="\n").replace(b"\n", b"\r\n"),
+    "typed.csv": lambda texts: (
+        b"id, text\n  \n" + b"".join(b"1, " + as_csv([], [t], quoting=csv.QUOTE_ALL) for t in texts)
+    ),
     "plain.tsv": lambda texts: as_csv(texts, delimiter="\t"),
     "packed.csv.gz": lambda texts: gzip.compress(as_csv(texts)),
     "plain.parquet": as_parquet,

@@ -65,6 +65,17 @@ def test_a_fast_encoder_that_goes_wrong_stops_the_work(encoder, tmp_path):
         wrong.encode([text.encode() for text in sentences(9)])
 
 
+def test_the_fast_encoder_is_renewed_once_its_cache_is_large(encoder, monkeypatch):
+    monkeypatch.setattr("data_prep.encoder.CACHE_BYTES", 20_000_000)
+    fresh = Encoder(encoder.folder, use_gigatoken=True)
+    first = fresh.fast
+    fresh.encode([b"a few words"])
+    assert fresh.fast is first
+    letters = np.random.default_rng(0).choice(np.frombuffer(b"abcdefghij ", np.uint8), 10**7)
+    fresh.encode([letters.tobytes()])
+    assert fresh.fast not in (first, None)
+
+
 def test_a_run_of_a_million_letters_leaves_no_long_entry_and_round_trips(tmp_path):
     Tokenizer.train(["ab" * 500_000, *sentences(50)], 600).save(tmp_path)
     encoder = Encoder(tmp_path, use_gigatoken=True)
