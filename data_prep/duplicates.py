@@ -10,7 +10,7 @@ from data_prep.cleaning import Verdict
 from data_prep.range_files import RangeFile, with_offsets
 from data_prep.shingles import BANDS
 
-BUCKET_DOCUMENTS = 1 << 22  # about 200 MB while it is sorted
+BUCKET_DOCUMENTS = 1 << 22  # about 300 MB while it is sorted
 MAX_PREFIX_BITS = 9  # each bucket is an open file
 ENTRY = np.dtype([("key", "<u8"), ("document", "<i8")])
 

@@ -12,6 +12,10 @@ from typing import Any, BinaryIO
 from data_prep.errors import UserError
 
 
+def typed_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises for an unknown ~user
+
+
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
     """Turns a full disk or a read-only folder into a message."""

@@ -9,6 +9,7 @@ from data_prep import hub
 from data_prep.artifacts import Store, digest_of
 from data_prep.config import DataConfig, TokenizerConfig
 from data_prep.errors import require
+from data_prep.files import typed_path
 from data_prep.inputs import InputFile
 from data_prep.mixtures import separated
 from data_prep.progress import say
@@ -16,7 +17,7 @@ from data_prep.records import Reading
 from data_prep.sampling import training_sample
 from data_prep.sharding import Inputs, ShardBuilder
 from data_prep.shards import Corpus, ShardSet, is_shard_folder
-from data_prep.sources import Source, resolve
+from data_prep.sources import Source, resolve, short_name
 from data_prep.splitting import held_out_tokens
 from data_prep.tokenizer import Tokenizer
 
@@ -95,10 +96,10 @@ def _gather(data: DataConfig, root: Path, needed_tokens: int) -> list[ShardSet |
         groups = [((name,), data.validation[n : n + 1]) for n, name in enumerate(data.source)]
     gathered: list[ShardSet | Inputs] = []
     for names, validation in groups:
-        if any(is_shard_folder(Path(name).expanduser()) for name in names):
+        if any(is_shard_folder(typed_path(name)) for name in names):
             require(len(names) == 1, "A shard folder cannot be joined to other sources. Mix them with data.weights.")
             require(not validation, f"{names[0]} is already split. Leave out data.validation, or name its text.")
-            gathered.append(ShardSet.open(Path(names[0]).expanduser()))
+            gathered.append(ShardSet.open(typed_path(names[0])))
             continue
         found = sources(names)
         cap = data.max_tokens
@@ -124,7 +125,7 @@ def _keep_tokenizer(tokenizer: Tokenizer, name: str, root: Path) -> Path:
         return {"vocab_size": tokenizer.vocab_size}
 
     digest = digest_of([tokenizer.digest, tokenizer.named, tokenizer.chat_template])
-    return Store(root, "tokenizers").obtain(name.lstrip(".")[:48] or "reused", digest, build)
+    return Store(root, "tokenizers").obtain(short_name(name), digest, build)
 
 
 def _train_tokenizer(inputs: Sequence[Inputs], config: TokenizerConfig, root: Path) -> Path:

@@ -18,7 +18,7 @@ import xxhash
 from data_prep import hub
 from data_prep.config import DataConfig
 from data_prep.errors import SourceMissing, UserError, require
-from data_prep.files import read_json
+from data_prep.files import read_json, typed_path
 from data_prep.inputs import FORMATS, InputFile, split_name
 from data_prep.progress import say
 from data_prep.readers import file_documents, file_records
@@ -32,13 +32,12 @@ MAX_PYTHON_FILE_BYTES = 200_000  # larger ones are mostly generated tables
 
 @dataclass(frozen=True)
 class Source:
-    typed: str
     name: str
     files: tuple[InputFile, ...]
 
 
 def resolve(typed: str, python_bytes: int = 0, listings: Path | None = None) -> Source:
-    path = Path(os.path.expanduser(typed))  # noqa: PTH111 - pathlib raises for an unknown ~user
+    path = typed_path(typed)
     name = split_name(str(path.absolute()))[0]
     if typed == PYTHON:
         name, files = "python", _python_files(python_bytes)
@@ -62,7 +61,12 @@ def resolve(typed: str, python_bytes: int = 0, listings: Path | None = None) -> 
         near = get_close_matches(str(path), map(str, path.parent.glob("*")), 1, 0.8) if len(typed) < 255 else []
         mend = f"Did you mean {near[0]}?" if near else "Name a file, folder, glob or Hub data set (org/name)."
         raise SourceMissing(f"{typed} does not exist and matches no file. {mend}")
-    return Source(typed, re.sub(r"[^\w.-]+", "_", name).strip("._")[:32] or "corpus", tuple(files))
+    return Source(short_name(name), tuple(files))
+
+
+def short_name(name: str) -> str:
+    """Fit for a folder's or a metric's name, and without the hash of an artifact that it came from."""
+    return re.sub(r"-[0-9a-f]{16}$|[^\w.-]+", "_", name).strip("._")[:32] or "unnamed"
 
 
 def _may_be_on_hub(typed: str) -> bool:

@@ -14,7 +14,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from data_prep.artifacts import digest_of
 from data_prep.errors import UserError, require
-from data_prep.files import read_json, write_json, write_text
+from data_prep.files import read_json, typed_path, write_json, write_text
 
 END_OF_TEXT = "<|endoftext|>"
 # llama.cpp and gigatoken both know this pattern as "qwen2".
@@ -139,7 +139,7 @@ def _named_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], model
 
 
 def _local_folder(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = typed_path(name)
     if os.path.exists(path):  # noqa: PTH110 - pathlib raises for an overlong name
         return path.parent if path.name == TOKENIZER else path
 

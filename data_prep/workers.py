@@ -51,7 +51,6 @@ def _start_worker(tokenize: RangeTokenizer) -> None:
     global _tokenize
     _tokenize = tokenize
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the pool
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
@@ -82,6 +81,15 @@ def _looking_ahead(started: Iterator[Callable[[], RangeFile]], ahead: int) -> It
             yield waiting.popleft()()
 
 
+def _submit(pool: ProcessPoolExecutor, task: Task) -> Future[None]:
+    """A worker that starts here inherits the mask, so Ctrl-C reaches only the parent, which ends the pool."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return pool.submit(_work, task)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _finish(future: Future[None] | None, out: RangeFile) -> RangeFile:
     if future:
         future.result()
@@ -98,7 +106,7 @@ def run_tasks(tasks: Iterable[Task], tokenize: RangeTokenizer, workers: int) -> 
     # A fork would copy the locks of torch's and tokenizers' threads without the threads.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (tokenize,))
     try:
-        started = (partial(_finish, task.read and pool.submit(_work, task), task.out) for task in tasks)
+        started = (partial(_finish, task.read and _submit(pool, task), task.out) for task in tasks)
         yield from _looking_ahead(started, 2 * workers)
     except BrokenProcessPool as error:
         raise UserError(

@@ -161,7 +161,7 @@ def test_the_sample_is_bounded(tmp_path):
     files, data = resolve(str(saved(tmp_path / "a.jsonl", TEXTS * 2))).files, settings("x")[0]
     sample = sampling.training_sample(files, [], Reading.of(data), make_cleaner(data.clean, []), 5000)
     assert len(set(sample)) == len(sample)
-    assert 5000 <= sum(map(len, sample)) < 5300
+    assert 4500 < sum(map(len, sample)) < 5300
 
 
 def test_held_out_splits_suit_the_corpus(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 from tokenizers import pre_tokenizers
 
-from data_prep.encoder import Encoder
+from data_prep.encoder import CACHE_BYTES, Encoder
 from data_prep.errors import UserError
 from data_prep.tokenizer import END_OF_TEXT, Tokenizer
 from tests.data_prep.support import AWKWARD, prepared, saved, sentences
@@ -65,15 +65,14 @@ def test_a_fast_encoder_that_goes_wrong_stops_the_work(encoder, tmp_path):
         wrong.encode([text.encode() for text in sentences(9)])
 
 
-def test_the_fast_encoder_is_renewed_once_its_cache_is_large(encoder, monkeypatch):
-    monkeypatch.setattr("data_prep.encoder.CACHE_BYTES", 20_000_000)
+def test_the_fast_encoder_is_renewed_once_memory_has_grown(encoder):
     fresh = Encoder(encoder.folder, use_gigatoken=True)
-    first = fresh.fast
-    fresh.encode([b"a few words"])
+    first, (before,) = fresh.fast, fresh.encode([b"a few words"])
     assert fresh.fast is first
-    letters = np.random.default_rng(0).choice(np.frombuffer(b"abcdefghij ", np.uint8), 10**7)
-    fresh.encode([letters.tobytes()])
+    fresh._memory_at_start -= 2 * CACHE_BYTES
+    fresh.encode([b"more"])
     assert fresh.fast not in (first, None)
+    assert fresh.encode([b"a few words"])[0].tolist() == before.tolist()
 
 
 def test_a_run_of_a_million_letters_leaves_no_long_entry_and_round_trips(tmp_path):
