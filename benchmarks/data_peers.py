@@ -35,7 +35,7 @@ def datatrove(corpus: Path, tokenizer: Path, scratch: Path) -> Callable[[], None
         eos_token="<|endoftext|>",
         shuffle_documents=False,
         save_index=False,
-        batch_size=100,  # quicker than its default of 10,000 on one core
+        batch_size=100,  # as quick as its default of 10,000, in less memory
     )
     return partial(run_datatrove, scratch, ([reader(corpus), step], 1))
 
