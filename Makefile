@@ -21,7 +21,7 @@ submit: $(RUNTIME)
 	@$(PYTHON) -m pipeline submit $(STAGES) $(WORDS)
 
 test: $(EVERYTHING)
-	$(PYTHON) -m pytest -n 2 --dist loadfile $(WORDS)
+	$(PYTHON) -m pytest -n 2 --dist loadfile -rs $(WORDS)
 
 lint: $(EVERYTHING)
 	$(PYTHON) -m ruff check .
@@ -40,7 +40,7 @@ setup: $(EVERYTHING)
 	@touch $@
 
 .venv/.everything: .venv/.runtime
-	@$(INSTALL) --editable '.[dev]' >&2
+	@$(INSTALL) --editable '.[dev,tasks,export,figures,dashboard]' >&2
 	@touch $@
 
 .venv-peers/.ready: benchmarks/race/peers.txt
