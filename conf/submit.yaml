@@ -4,4 +4,4 @@ defaults:
   - cluster: gpu
   - _self_
 
-dry_run: false # print the batch scripts; nothing is fetched, written or queued
+dry_run: false # print the plan and the batch scripts, and stop before inputs are looked for

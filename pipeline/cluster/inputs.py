@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep import hub
-from data_prep.errors import require
+from data_prep.errors import SourceMissing, require
 from data_prep.files import writing_to
 from data_prep.inputs import InputFile
 from data_prep.prepare import FETCHED_BYTES_PER_TOKEN, fetch
@@ -19,7 +19,7 @@ from pipeline.evaluate.documents import HUB_TOKENS
 from pipeline.evaluate.tasks import load_tasks, read_tasks
 from pipeline.experiments.models import find_model
 from pipeline.train.branch import Origin
-from pipeline.train.corpus import same_text
+from pipeline.train.corpus import find_corpus, same_text
 from pipeline.train.pretraining import PretrainConfig
 
 MOST_DOWNLOADED_BYTES = 20 * 10**9  # of a source that is scored or tuned on
@@ -36,7 +36,11 @@ def fetched(job: Job, offline: bool) -> Any:
     """The job's config, with its Hub data pinned. It goes by the keys, so a new stage needs no entry here."""
     config = job.config
     if isinstance(config, PretrainConfig):
-        return _with_corpus(config, offline)
+        try:
+            return _with_corpus(config, offline)
+        except SourceMissing:
+            find_corpus(config)  # raises too, unless a run has pinned its shards
+            return config
     if getattr(config, "model", None) and job.model_from is None:
         find_model(config.model, config.root)
     if getattr(config, "tasks", None):

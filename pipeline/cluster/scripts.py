@@ -12,6 +12,7 @@ from pipeline.console import printable
 
 SOURCE = Path(__file__).parents[2]
 HEAD_END = "# ---- gptpipe submit writes its own version of all above this line ----\n"
+STOP_IF_SETUP_FAILS = """trap 'echo "gptpipe: line $LINENO, from cluster.setup, has failed." >&2; exit 2' ERR"""
 NO_MODEL = ("prepare", "inspect", "plan")  # they take `hardware` only because they take pretrain's keys
 
 
@@ -59,7 +60,7 @@ def batch_script(job: Job, cluster: ClusterConfig, folder: Path, environment: di
         "# " + printable(shlex.join(["gptpipe", job.stage, *job.words])).replace("\n", " "),
         *(f"#SBATCH {option}" for option in _options(job, cluster, folder)),
         "",
-        *(["set -e", *cluster.setup, "set +e", ""] if cluster.setup else []),
+        *([STOP_IF_SETUP_FAILS, *cluster.setup, "trap - ERR", ""] if cluster.setup else []),
         *(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
         "",
         f"command=({words}" + ' "part=$SLURM_ARRAY_TASK_ID"' * is_array + ")",

@@ -17,7 +17,7 @@ from pipeline.train.tuning import Machine, can_compile, choose, device_memory, p
 ASSUMED_GPU = "H100"
 FP32_SLOWDOWN = 15  # a GPU without its tensor cores
 # On a CPU the peak is that of the whole process, which also holds the libraries and memory freed but not returned.
-PROCESS_BYTES, HEAP_FACTOR = 400 * 10**6, 1.1
+PROCESS_BYTES, HEAP_FACTOR = 560 * 10**6, 1.25  # fitted at size=tiny and size=125m
 
 
 def make_plan(config: PretrainConfig, gpu: str | None, mfu: float) -> dict[str, Any]:

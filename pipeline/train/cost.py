@@ -113,8 +113,8 @@ class Memory:
             # The embeddings and head stay gathered. Blocks are gathered one ahead, and their gradients reduced in fp32.
             moments = [
                 size * (outer + block) + kept + loss,
-                size * (outer + cost.head_parameters + 4 * block) + 8 * block + kept + working,
-                (size + 4) * outer + 4 * block,
+                size * (outer + cost.head_parameters + 3 * block) + 4 * block + kept + working,
+                8 * outer + 4 * block,
             ]
         else:
             rounded = (size < 4) * size * (block if tuning.recompute else cost.matrix_parameters)

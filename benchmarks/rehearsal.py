@@ -1,0 +1,82 @@
+"""One rank's training steps on fake tensors and a fake process group: real shapes and collectives, no arithmetic."""
+
+from collections import Counter
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pipeline.model.gpt import GPT
+from pipeline.train.cost import Memory, Tuning
+from pipeline.train.objectives import next_token_loss
+from pipeline.train.optimizer import Optimizer
+from pipeline.train.parallel import build_model, local
+
+
+class Traffic(TorchDispatchMode):
+    """The bytes that ring collectives would send, by the size of their group."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sent: Counter[int] = Counter()
+        self.calls: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as operations on plain tensors
+        if operation.namespace == "c10d":
+            name = operation.__name__.partition(".")[0].strip("_")
+            ranks = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject))).size()
+            whole = max(sum(t.nbytes for t in torch.utils._pytree.tree_leaves(a) if torch.is_tensor(t)) for a in args)
+            self.sent[ranks] += (2 if name == "allreduce" else 1) * whole * (ranks - 1) // ranks
+            self.calls[name] += 1
+        return operation(*args, **(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    weight_bytes: int
+    peak_bytes: int
+    sent: Counter[int]
+    calls: Counter[str]
+
+
+def rehearse(memory: Memory, tuning: Tuning) -> Rehearsal:
+    """One step of rank 0, with the model, sharding and optimizer that training uses."""
+    group: Any = SimpleNamespace(size=memory.ranks, device=torch.device("cpu"))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=memory.ranks)
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            # Fake tensors cannot be moved from the meta device, so the model is born on the fake CPU.
+            real_mesh = unset_fake_temporarily()(init_device_mesh)
+            with (
+                patch.multiple("pipeline.train.parallel", empty_model=GPT, init_device_mesh=real_mesh),
+                patch.object(GPT, "to_empty", lambda model, device: model),
+            ):
+                model, sharers = build_model(memory.cost.config, tuning, group)
+            optimizer = Optimizer(model, memory.schedule, sharers, tuning.dtype, compiled=False)
+            weights = [local(weight) for weight in model.parameters()]
+            tokens = torch.zeros(tuning.micro_batch, memory.schedule.context, dtype=torch.int64)
+            tracker, traffic = MemTracker(), Traffic()
+            tracker.track_external(*weights, *(rows for _, rows in optimizer.pieces().values()))
+            with tracker, traffic:
+                for left in reversed(range(memory.passes(tuning))):
+                    if isinstance(model, FSDPModule):
+                        model.set_requires_all_reduce(not left)
+                    next_token_loss(model, tokens, tokens).backward()
+                    tracker.reset_mod_stats()
+                optimizer.step()
+    finally:
+        dist.destroy_process_group()
+    peak = tracker.get_tracker_snapshot("peak")[group.device]["Total"]
+    return Rehearsal(sum(weight.nbytes for weight in weights), peak, traffic.sent, traffic.calls)

@@ -1,0 +1,94 @@
+"""Real stages on a real two-node SLURM."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from pipeline.cluster.queue import PACKAGES
+from pipeline.cluster.scripts import SOURCE
+from pipeline.experiments.run import Run
+from tests.data_prep.test_hub import hub  # noqa: F401 - a fixture
+from tests.helpers import SMALL, assert_same_weights, command, metrics, wait_for
+
+STEPS = 300
+KEYS = (*SMALL, f"train.tokens={256 * STEPS}", "train.val_steps=100", "hardware.nodes=2", "hardware.strategy=fsdp")
+# The launcher leaves each rank's process id where the test can find it.
+CLUSTER = f"""
+gpus_per_node: 0
+cpus_per_task: 1
+cpu_cores: 1
+prepare_parts: 2
+time: 1:00:00
+root: $SCRATCH/it's `my` 100% root
+launcher: bash -c 'echo $$ >"$PIDS/$SLURM_PROCID"; exec "$@"' launcher
+python: {sys.executable}
+setup: ['export PIDS=${{SCRATCH}}']
+"""
+
+
+def test_a_chain_survives_preemption_a_warning_to_one_rank_and_a_dead_rank(slurm, hub, tmp_path):  # noqa: F811
+    checkout = tmp_path / "checkout"
+    for package in PACKAGES:
+        shutil.copytree(SOURCE / package, checkout / package)
+    (checkout / "site.yaml").write_text(CLUSTER)
+    environment = os.environ | {
+        "SCRATCH": str(tmp_path),
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(tmp_path / "home"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "NO_PROXY": "127.0.0.1",
+    }
+    words = ("cluster=site.yaml", "data.source=me/texts:large", "data.max_tokens=2e5", "data.range_bytes=1e5", *KEYS)
+    scored = ("evaluate.data.source=me/texts:small:validation", "json=true")
+    done = command("submit", "prepare,pretrain,evaluate", *words, *scored, cwd=checkout, env=environment)
+    assert done.returncode == 0, done.stderr
+    hub.files.clear()
+    for package in PACKAGES:
+        shutil.rmtree(checkout / package)
+    _, prepare, train, evaluate = json.loads(done.stdout)["jobs"]
+    root, log = tmp_path / "it's `my` 100% root", Path(train["log"])
+
+    def signal_second_rank(number, start):
+        """Once start number `start` of the job has made a few steps."""
+        slurm.wait_for(lambda: log.exists() and log.read_text().count(" steps of ") >= start)
+        before = len(metrics(root, Run.all(root)[0].name))
+        wait_for(lambda: len(metrics(root, Run.all(root)[0].name)) > before + 2)
+        os.kill(int((tmp_path / "1").read_text()), number)
+
+    # While the chain's job stands still and holds its port, the undisturbed run goes by hand on the same nodes.
+    signal_second_rank(signal.SIGSTOP, start=1)
+    shards = json.loads(Path(prepare["result"]).read_text())["shards"]
+    by_hand = slurm.call(
+        *("sbatch", "--parsable", "--nodes=2", "--ntasks-per-node=1", SOURCE / "slurm" / "job.sbatch"),
+        *("pretrain", *KEYS, f"data.source={shards}", "name=whole"),
+        cwd=tmp_path,
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
+    )
+    assert slurm.end_of(by_hand) == "COMPLETED", (tmp_path / f"slurm-{by_hand}.out").read_text()
+
+    slurm.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true", cwd=tmp_path)
+    signal_second_rank(signal.SIGUSR1, start=2)
+    signal_second_rank(signal.SIGKILL, start=3)
+    assert slurm.end_of(evaluate["id"]) == "COMPLETED", log.read_text()
+
+    printed = log.read_text()
+    stops = re.findall(r"Stopped by (\w+) and saved at step (\d+)", printed)
+    assert [name for name, _ in stops] == ["SIGTERM", "SIGUSR1"]
+    assert re.findall(r"resuming at step (\d+)", printed)[:2] == [step for _, step in stops]
+    assert "PREEMPTION" in printed
+    assert "a rank has died" in printed
+    assert "Traceback" not in printed
+    assert slurm.show(train["id"], "RestartCnt") == "3"
+    result = json.loads(Path(train["result"]).read_text())
+    assert_same_weights(result, {"model": Run(tmp_path, "whole").model})
+    assert [row["step"] for row in metrics(root, result["name"])] == list(range(1, STEPS + 1))
+    scores = json.loads(Path(evaluate["result"]).read_text())
+    assert scores["documents"] == 9
+    assert Path(scores["path"]).is_relative_to(Run(root, result["name"]).path)
+    assert not list((tmp_path / "home").rglob("*.parquet"))

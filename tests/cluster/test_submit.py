@@ -1,0 +1,191 @@
+"""What `submit` makes of a command line, without SLURM."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+from data_prep.errors import UserError
+from pipeline.cli import compose
+from pipeline.cli.chain import read_submission
+from pipeline.cluster.config import seconds_in
+from pipeline.cluster.inputs import fetched, pin_hub_cache
+from pipeline.cluster.jobs import lay_out, thaw
+from pipeline.cluster.queue import queue
+from pipeline.cluster.scripts import batch_script, shape_of
+from pipeline.config import convert
+from tests.helpers import command
+
+CHAIN = "prepare,pretrain,evaluate"
+
+
+def read(*words, config_dirs=(), multirun=False):
+    return read_submission([*map(str, words)], config_dirs, multirun)
+
+
+def scripts(folder, *words):
+    config, jobs = read(*words)
+    return [batch_script(job, config.cluster, folder, {}) for job in lay_out(jobs, config.cluster.prepare_parts)]
+
+
+def test_each_key_goes_to_the_stages_that_it_is_meant_for(tmp_path):
+    words = ("data.source=books", "size=125m", "stride=7", "wandb.mode=offline", "pretrain.tokenizer.vocab_size=999")
+    _, (prepare, pretrain, evaluate) = read(CHAIN, f"root={tmp_path}", "evaluate.data.text_field=body", *words)
+    for config in (prepare.config, pretrain.config):
+        assert (config.data.source, config.data.text_field) == (("books",), "text")
+        assert (config.size.name, config.tokenizer.vocab_size) == ("125m", 999)
+    scoring = evaluate.config
+    assert (scoring.data.source, scoring.data.text_field, scoring.stride) == (("auto",), "body", 7)
+    assert {(job.config.root, job.config.wandb.mode) for job in (prepare, pretrain, evaluate)} == {
+        (tmp_path, "offline")
+    }
+    assert (pretrain.after, evaluate.after, evaluate.model_from) == (prepare, pretrain, pretrain)
+
+
+def test_jobs_ask_for_what_their_stage_needs(tmp_path):
+    parts, prepare, pretrain, evaluate = scripts(tmp_path, CHAIN, "cluster=example", "hardware.nodes=4")
+    assert "#SBATCH --array=0-3\n" in parts
+    for script in (parts, prepare):
+        assert "#SBATCH --partition=cpu\n" in script
+        assert "#SBATCH --gpus" not in script
+    for script, nodes in ((pretrain, 4), (evaluate, 1)):
+        assert f"--nodes={nodes}\n#SBATCH --ntasks-per-node=8\n#SBATCH --gpus-per-node=8\n" in script
+        assert "GLOO_SOCKET_IFNAME" not in script
+
+
+def test_a_sweep_has_a_job_for_each_run_and_shares_the_rest():
+    _, jobs = read(CHAIN, "name=lr", "optim.lr=0.1,0.2", "stride=8,16", multirun=True)
+    assert [job.stage for job in jobs] == ["prepare", *["pretrain", "evaluate", "evaluate"] * 2]
+    assert [(job.model_from.config.name, job.config.stride) for job in jobs if job.stage == "evaluate"] == [
+        (name, stride) for name in ("lr-lr0.1", "lr-lr0.2") for stride in (8, 16)
+    ]
+    _, jobs = read("prepare,pretrain", "tokenizer.vocab_size=300,400", multirun=True)
+    assert [job.after.config.tokenizer.vocab_size for job in jobs if job.stage == "pretrain"] == [300, 400]
+
+
+def test_a_new_stage_joins_the_chain_by_its_keys_alone(tmp_path, monkeypatch):
+    @dataclass(frozen=True)
+    class Config:
+        root: Path
+        json: bool
+        model: str
+        name: str | None
+        rank: int
+
+    stage = ModuleType("tune")
+    stage.Config = Config
+    names = [*compose.stage_names(), "tune"]
+    monkeypatch.setitem(sys.modules, "pipeline.stages.tune", stage)
+    monkeypatch.setattr(compose, "stage_names", lambda: names)
+    monkeypatch.setattr(compose, "CONF", shutil.copytree(compose.CONF, tmp_path / "conf"))
+    (compose.CONF / "tune.yaml").write_text("defaults: [common, _self_]\nmodel: ???\nname: null\nrank: 1\n")
+    config, jobs = read("pretrain,tune,evaluate", "name=base", "rank=8")
+    pretrain, tune, evaluate = jobs
+    assert (tune.config.name, tune.config.rank) == ("base-tune", 8)
+    assert (tune.model_from, evaluate.model_from) == (pretrain, tune)
+    assert shape_of(tune, config.cluster).gpus == 0
+
+
+def test_a_cluster_file_may_live_anywhere_and_typed_keys_outrank_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    file = tmp_path / "cluster" / "site.yaml"
+    file.parent.mkdir()
+    file.write_text("time: 24:00:00\naccount: 007\nqos: low\nroot: $SCRATCH/x\nsetup: ['. ${HOME}/env']\n")
+    for config, _ in (
+        read("pretrain", f"cluster={file}", "cluster.qos=high"),
+        read("pretrain", "cluster.qos=high", "cluster=site", config_dirs=[tmp_path]),
+    ):
+        cluster = config.cluster
+        assert (cluster.time, cluster.account, cluster.qos) == ("24:00:00", "007", "high")
+        assert (config.root, cluster.setup) == (tmp_path / "x", (". ${HOME}/env",))
+
+
+def test_values_reach_the_job_as_text(tmp_path):
+    text = "$(touch a) `touch b`; '\"\ntouch c ${HOME} ¿qué?"
+    folder = tmp_path / "$(touch d) it's"
+    config, jobs = read("generate", "model=m", f"prompt={text}", "cluster.python=echo")
+    (job,) = lay_out(jobs, 1)
+    job.freeze(folder)
+    assert convert(type(job.config), thaw(job.file(folder, "config.json"))[0]).prompt == text
+    head = batch_script(job, config.cluster, folder, {"CACHE": text}).partition("\nsay()")[0]
+    done = subprocess.run(["bash", "-c", head + '"${command[@]}" "$CACHE"'], cwd=tmp_path, capture_output=True)
+    assert done.stdout.decode() == f"{folder}/code generate --job {folder}/1-generate.config.json {text}\n"
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("name=x", "Name the stages first"),
+        ("pretrian", "Did you mean pretrain"),
+        ("pretrain,pretrain", "names a stage twice"),
+        ("pretrain stride=3", "No stage of pretrain has a key stride"),
+        (f"{CHAIN} train.tokns=1e6", "Did you mean train.tokens"),
+        (f"{CHAIN} evaluate.optim.lr=1", "evaluate has no key optim.lr"),
+        (f"{CHAIN} train.tokens=-1", "must be positive"),
+        ("evaluate", "needs model="),
+        ("pretrain cluster=exmaple", "Did you mean example"),
+        ("pretrain cluster.partiton=a", "Did you mean cluster.partition"),
+        ("pretrain cluster.time=2h", "is not a time"),
+        ("pretrain cluster.time=5", "no time to work"),
+        ("pretrain hardware.devices=2", "hardware.devices=2, but cluster.gpus_per_node=1"),
+        ("pretrain 'cluster.account=a\nrm b'", "line breaks"),
+        ("pretrain cluster.root=$NO_SUCH_VARIABLE/x", "not set"),
+        ("pretrain 'cluster.setup=export HF_TOKEN=made-up'", "spell out HF_TOKEN, which"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_queued(words, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        scripts(tmp_path, *shlex.split(words))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("pretrain data.source=absent.txt", "does not exist"), ("evaluate model=absent", "is not a run")],
+)
+def test_a_missing_input_is_found_on_the_login_node(words, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        fetched(read(*words.split(), f"root={tmp_path}")[1][0], offline=True)
+
+
+def test_a_later_download_does_not_change_a_queued_job_s_model(tmp_path):
+    from huggingface_hub import try_to_load_from_cache
+
+    def download(commit):
+        for name, text in ((f"snapshots/{commit}/config.json", commit), ("refs/main", commit)):
+            file = tmp_path / "cache" / "models--me--model" / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)
+
+    download("first")
+    pin_hub_cache(tmp_path / "cache", tmp_path / "view")
+    download("second")
+    assert Path(try_to_load_from_cache("me/model", "config.json", tmp_path / "view")).read_text() == "first"
+
+
+def test_when_slurm_refuses_one_job_none_stays_queued(slurm, tmp_path):
+    config, jobs = read(CHAIN, "cluster=cpu", "cluster.options=--hold", "cluster.gpu_options=--partition=absent")
+    for job in lay_out(jobs, 1):
+        job.file(tmp_path, "sbatch").write_text(batch_script(job, config.cluster, tmp_path, {}))
+    with pytest.raises(UserError, match=r"refuses the pretrain job: .*partition"):
+        queue(jobs, tmp_path)
+    assert slurm.call("squeue", "-h", "--states=all", "-o", "%j %T") == "prepare CANCELLED"
+
+
+def test_a_dry_run_prints_the_plan_and_the_scripts_and_writes_nothing(tmp_path):
+    done = command("submit", CHAIN, "cluster=example", "size=1b", "hardware.nodes=2", "dry_run=true", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "on 16 x H100" in done.stderr
+    assert done.stdout.count("#!/bin/bash") == done.stdout.count("export HF_HUB_OFFLINE=1") == 4
+    subprocess.run(["bash", "-n"], input=done.stdout, text=True, check=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_times_mean_what_they_mean_to_sbatch():
+    times = {"90": 5400, "2:30": 150, "1:02:03": 3723, "2-3": 183_600, "1-0:30": 88_200, "1-1:1:1": 90_061}
+    assert {time: seconds_in(time) for time in times} == times
