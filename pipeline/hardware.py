@@ -44,7 +44,7 @@ def gpu_count(accelerator: Accelerator) -> int:
         cause = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
         raise UserError(
             f"A GPU is expected, but torch {torch.__version__} cannot use one: it {cause}. CUDA 13 needs driver 580.\n"
-            "Install the build for your driver (cu126 suits older ones; see pytorch.org), or set hardware.accelerator=cpu."
+            "Install the build for your driver (pytorch.org; cu126 if it is older), or set hardware.accelerator=cpu."
         )
     return 0
 

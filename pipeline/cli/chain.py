@@ -22,7 +22,7 @@ class ClusterLoader(yaml.SafeLoader):
     """Not OmegaConf, to which a shell's ${NAME} is its own. Numbers stay text, or 24:00:00 would become 86400."""
 
 
-ClusterLoader.add_constructor("tag:yaml.org,2002:int", ClusterLoader.construct_yaml_str)
+ClusterLoader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: node.value)
 
 
 def read_submission(words: Sequence[str], config_dirs: Sequence[Path], multirun: bool) -> tuple[Any, list[Job]]:

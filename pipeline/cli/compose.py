@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 import hydra
 from hydra.errors import HydraException
@@ -22,9 +22,14 @@ CONF = Path(__file__).parents[2] / "conf"
 STAGES = Path(__file__).parents[1] / "stages"
 REFERENCE_WIDTH = 512
 
-OmegaConf.register_new_resolver(
-    "by_width", lambda rate, power, width: float(f"{rate * (max(float(width), 1) / REFERENCE_WIDTH) ** power:.3g}")
-)
+
+def by_width(rate: float, power: float, width: Any) -> float:
+    if not isinstance(width, int | float) or width < 1:
+        return rate  # the check of size.width names the mistake
+    return float(f"{rate * (width / REFERENCE_WIDTH) ** power:.3g}")
+
+
+OmegaConf.register_new_resolver("by_width", by_width)
 
 
 def stage_names() -> list[str]:
@@ -72,7 +77,7 @@ def compose(stage: str, words: Sequence[str], config_dirs: Sequence[Path] = (), 
 
 def _type_of(key: str, types: dict[str, Any], stage: str) -> Any:
     if get_origin(parent := types.get(key.rpartition(".")[0])) is dict:
-        return parent.__args__[1]
+        return get_args(parent)[1]
     groups = {known.partition(".")[0] for known in types if is_group(known.partition(".")[0])}
     require(key in types, f"{stage} has no key {key}. {suggestion(key, [*types, *groups])}")
     return types[key]
@@ -104,9 +109,8 @@ def _inherit(config: DictConfig, stage: str, origin: str, typed: dict[str, str],
     root = Path(parse_value("root", typed.get("root", config.root), Path)).expanduser()
     parent = flatten(Origin.find(parse_value("from", origin, str), root).run.config())
     presets_only = {key: text for key, text in typed.items() if is_group(key) and key != "experiment"}
-    before, after = (
-        flatten(OmegaConf.to_container(c)) for c in (_with_presets(stage, presets_only, config_dirs), config)
-    )  # type: ignore[arg-type]
+    both: Any = map(OmegaConf.to_container, (_with_presets(stage, presets_only, config_dirs), config))
+    before, after = map(flatten, both)
     for key, value in parent.items():
         if key.startswith(INHERITED) and key.partition(".")[0] not in typed and before.get(key) == after.get(key):
             OmegaConf.update(config, key, _escaped(value), merge=False)

@@ -48,17 +48,17 @@ class WandbLog:
         self.description = "disabled"
         for attempt in {"online": ("online", "offline"), "offline": ("offline",), "disabled": ()}[mode]:
             with self._contained():
-                self._open(config, run, attempt)
+                self._run = self._open(config, run, attempt)
                 self.description = self._run.url if attempt == "online" else f"offline ({reason})".removesuffix(" ()")
                 break
             reason = "the server refused"
 
-    def _open(self, config: WandbConfig, run: Run, mode: Any) -> None:
+    def _open(self, config: WandbConfig, run: Run, mode: Any) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         record = run.record()
-        self._run = wandb.init(
+        opened = wandb.init(
             mode=mode,
             id=record["wandb_id"],
             resume="allow" if mode == "online" else None,
@@ -76,7 +76,8 @@ class WandbLog:
             ),
         )
         # W&B drops a `step=` that goes backwards, as it does on a resume, so our step is an ordinary metric.
-        self._run.define_metric("*", step_metric="tokens")
+        opened.define_metric("*", step_metric="tokens")
+        return opened
 
     @contextmanager
     def _contained(self) -> Iterator[None]:

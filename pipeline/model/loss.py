@@ -80,6 +80,6 @@ class SummedLogprobs(torch.autograd.Function):
         return torch.cat(logprobs).sum()
 
     @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor, Tensor, None, None]:
         hidden_gradient, weight_gradient = ctx.saved_tensors
         return hidden_gradient * factor, weight_gradient * factor, None, None

@@ -37,12 +37,12 @@ class GptpipeForCausalLM(PreTrainedModel, GenerationMixin):
     def get_input_embeddings(self) -> torch.nn.Module:
         return self.gpt.embedding
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **arguments: Any) -> dict[str, Any]:  # type: ignore[override]
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         """Each step reads the whole sequence again: `gptpipe generate` is the one with a cache."""
-        return {"input_ids": input_ids, "attention_mask": arguments.get("attention_mask")}
+        return {"input_ids": input_ids, "attention_mask": kwargs.get("attention_mask")}
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **_: Any
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: Any
     ) -> CausalLMOutputWithPast:
         positions = None if attention_mask is None else (attention_mask.long().cumsum(dim=1) - 1).clamp(min=0)
         logits: Any = self.gpt.logits(self.gpt.hidden(input_ids, positions))

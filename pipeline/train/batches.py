@@ -19,7 +19,8 @@ def shuffled(indices: np.ndarray, count: int, key: Sequence[int]) -> np.ndarray:
     result = indices.astype(np.uint64)
     todo = np.arange(len(result))
     while len(todo):  # the network permutes a power of four; values past `count` go round again
-        left, right = result[todo] >> half, result[todo] & low_bits
+        left: np.ndarray = result[todo] >> half
+        right: np.ndarray = result[todo] & low_bits
         for round_key in round_keys:
             mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> 32)) * np.uint64(0xD6E8FEB86659FD93)

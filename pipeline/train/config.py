@@ -30,13 +30,13 @@ class TrainConfig:
         if self.batch_tokens != "auto":
             require(
                 self.batch_tokens % self.context == 0,
-                f"train.batch_tokens={self.batch_tokens} is not a whole number of rows of train.context={self.context}. "
+                f"train.batch_tokens={self.batch_tokens} is not a multiple of train.context={self.context}. "
                 f"Try {max(1, round(self.batch_tokens / self.context)) * self.context}.",
             )
         step = self.context if self.batch_tokens == "auto" else self.batch_tokens
         require(
             self.tokens == "auto" or self.tokens >= step,
-            f"train.tokens={self.tokens} is less than one batch of {step} tokens. Raise it, or lower train.batch_tokens.",
+            f"train.tokens={self.tokens} is less than one batch of {step}. Raise it, or lower train.batch_tokens.",
         )
 
 

@@ -40,7 +40,7 @@ def fit(job: Job, group: Group) -> dict[str, Any] | None:
             from pipeline.train.steps import train_steps  # Lightning takes seconds, which a finished run need not pay
 
             train_steps(job, group, checkpoint, stop, tracker)
-        return group.on_lead(lambda: tracker and _finish(job, tracker))
+        return group.on_lead(lambda: _finish(job, tracker) if tracker else None)
 
 
 def _open(job: Job, held: ExitStack) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -54,7 +55,8 @@ def build_model(config: ModelConfig, tuning: Tuning, group: Group) -> tuple[GPT,
 def speed_up(model: GPT, tuning: Tuning, device: torch.device) -> None:
     """Only `forward` is replaced, so names and FSDP's hooks stay outside what is compiled."""
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    for block in model.blocks:
+    blocks: list[Any] = list(model.blocks)
+    for block in blocks:
         block.attention.prefer_cudnn = hopper  # slower than the flash kernel on Ampere and Blackwell
         if tuning.recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -62,8 +64,8 @@ def speed_up(model: GPT, tuning: Tuning, device: torch.device) -> None:
         torch.compiler.reset()  # an earlier run of a sweep must not use up this one's recompilations
         torch._dynamo.config.recompile_limit = 32  # Muon has a variant for each shape of matrix
         compiled = torch.compile(fullgraph=True, dynamic=False)
-        for module in (*model.blocks, model.norm):
-            module.forward = compiled(module.forward)
+        for module in [*blocks, model.norm]:
+            module.forward = compiled(module.forward)  # type: ignore[method-assign]
         model.score_chunk = compiled(model.score_chunk)
         # FlexAttention is quadratic unless compiled, and has neither dropout nor a backward pass on the CPU.
         model.use_flex = device.type == "cuda" and model.config.dropout == 0 and model.config.head_size >= 16

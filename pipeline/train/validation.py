@@ -42,7 +42,7 @@ class Validation:
 
     @torch.no_grad()  # not inference_mode, under which FSDP's gathered weights could not be trained afterwards
     def run(self, model: GPT) -> dict[str, float]:
-        """Sources count by their weight in the mixture. Bits per byte leaves out control tokens, which have no bytes."""
+        """Sources count by their weight in the mixture. Bits per byte leaves out control tokens: they have none."""
         model.eval()
         sums = torch.zeros(len(self.samples), 4, dtype=torch.float64, device=self.group.device)
         for total, sample in zip(sums, self.samples.values(), strict=True):

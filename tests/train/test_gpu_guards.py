@@ -1,0 +1,154 @@
+"""Faults that show only on a GPU or in a compiled run, as far as a CPU can show their guards."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from data_prep.errors import UserError
+from pipeline import hardware
+from pipeline.train import parallel, readout
+from pipeline.train.cost import Cost
+from pipeline.train.module import TrainingModule
+from pipeline.train.overseer import READ_LAG, Overseer
+from pipeline.train.schedule import make_schedule
+from pipeline.train.tuning import Machine, choose
+from tests.helpers import assert_same_weights, pretrain, random_model, stage_config
+
+GPU = torch.device("cuda")
+
+
+def test_an_unusable_gpu_is_an_error_not_a_silent_cpu_run(monkeypatch):
+    assert hardware.gpu_count("auto") == 0
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,8")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match="driver 580"):
+        hardware.gpu_count("auto")
+    assert hardware.gpu_count("cpu") == 0
+
+
+def test_a_gpu_too_old_for_the_build_is_named(monkeypatch):
+    answers = {
+        "is_available": True, "device_count": 1, "set_device": None, "get_device_capability": (7, 0),
+        "get_arch_list": ["sm_75", "sm_90a", "compute_120"], "get_device_name": "Tesla V100",
+    }  # fmt: skip
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    with pytest.raises(UserError, match="no kernels for the Tesla V100"):
+        hardware.pick_device("auto")
+
+
+def test_emulated_bf16_does_not_count(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    assert hardware.pick_dtype("auto", GPU) == torch.float32
+    with pytest.raises(UserError, match="no bf16"):
+        hardware.pick_dtype("bf16", GPU)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    assert hardware.pick_dtype("auto", GPU) == torch.bfloat16
+    assert hardware.pick_dtype("auto", torch.device("cpu")) == torch.float32
+
+
+def test_fsdp_neither_rounds_rotary_tables_nor_sums_gradients_in_bf16():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    class Reductions(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "reduce_scatter" in function.__name__:
+                reduced.add(args[0].dtype)
+            return function(*args, **kwargs or {})
+
+    model, tokens, tables, reduced = random_model(), torch.zeros(1, 8, dtype=torch.int64), set(), set()
+    model.compute_dtype = torch.bfloat16
+    model.blocks[0].attention.register_forward_pre_hook(lambda _, args: tables.add(args[1].rotation[0].dtype))
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        parallel.shard(model, init_device_mesh("cpu", (2,), mesh_dim_names=("shard",)), torch.bfloat16)
+        with Reductions():
+            model(tokens, tokens, summed=True).backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert tables == reduced == {torch.float32}
+
+
+@pytest.mark.parametrize("options", ["arch=speedrun", "arch=gpt2 optim=adamw"])
+def test_nothing_in_a_step_reads_a_tensor_back_to_the_host(options, shards, tmp_path, monkeypatch):
+    """On a GPU each such read would wait for all queued work. Only the readout of the step before may."""
+
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.add(function.__name__.partition(".")[0])
+            return function(*args, **kwargs or {})
+
+    def watched(method):
+        def call(self, batch):
+            with Reads():
+                return method(self, batch)
+
+        return call
+
+    seen, late, read = set(), [], readout.Readout.read
+    monkeypatch.setitem(READ_LAG, "cpu", 1)
+    monkeypatch.setattr(TrainingModule, "training_step", watched(TrainingModule.training_step))
+    monkeypatch.setattr(readout.Readout, "read", lambda self: late.append(self) or read(self))
+    end = Overseer.on_train_batch_end
+
+    def count_reads(self, trainer, module, outputs, batch, index):
+        end(self, trainer, module, outputs, batch, index)
+        unread.append(batch.step + 1 - len(late))
+
+    unread = []
+    monkeypatch.setattr(Overseer, "on_train_batch_end", count_reads)
+    pretrain(tmp_path, shards, "train.micro_batch=4", *options.split())
+    assert "_fused_adamw_" in seen
+    assert not seen & {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal", "masked_select", "lift_fresh"}
+    assert unread == [1, 1, 1, 0, 1, 0, 1, 1, 1, 1, 1, 0]  # it waits only to save or validate
+
+
+def test_a_compiled_run_has_whole_graphs_never_recompiles_and_resumes_plain(shards, tmp_path, stopped_at, monkeypatch):
+    """aot_eager traces forward and backward as Inductor does, and skips the minutes of code generation."""
+    real, end, graphs = torch.compile, Overseer.on_train_batch_end, []
+
+    def count_graphs(self, *arguments):
+        end(self, *arguments)
+        graphs.append(counters["stats"]["unique_graphs"])
+
+    words = (shards, "arch=speedrun", "size.layers=4", "train.micro_batch=3", "train.val_steps=2")
+    plain = pretrain(tmp_path, *words, "name=plain")
+    stopped_at(2, tmp_path, *words, "name=mixed")
+    counters.clear()
+    monkeypatch.setattr(torch, "compile", lambda *args, **options: real(*args, **options | {"backend": "aot_eager"}))
+    monkeypatch.setattr(Overseer, "on_train_batch_end", count_graphs)
+    stopped_at(10, tmp_path, *words, "name=mixed", "hardware.compile=true", "hardware.activation_checkpointing=true")
+    assert not counters["graph_break"]
+    # Two kinds of block, the last norm and the loss, each with and without gradients; Muon's two parts for 3 shapes.
+    assert set(graphs[1:]) == {4 * 2 + 2 * 3}
+    assert_same_weights(plain, pretrain(tmp_path, *words, "name=mixed"), 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("size", "ranks", "gigabytes", "dtype", "expected"),
+    [
+        ("125m", 8, 80, torch.bfloat16, {"shards": 1, "recompute": False, "micro_batch": 64, "compiled": True}),
+        ("tiny", 1, 80, torch.bfloat16, {"compiled": False}),
+        ("7b", 64, 80, torch.bfloat16, {"shards": 8, "recompute": False}),
+        ("1b", 4, 11, torch.float32, {"shards": 4, "recompute": True}),
+    ],
+)
+def test_auto_shards_and_recomputes_only_where_memory_needs_it(size, ranks, gigabytes, dtype, expected):
+    config = stage_config("pretrain", f"size={size}")
+    schedule = make_schedule(config.train, config.optim, config.size.tokens)
+    machine = Machine("cuda", ranks, min(ranks, 8), gigabytes * 10**9, dtype, can_compile=True)
+    tuning = choose(Cost.of(config.model(32768)), schedule, config.train, config.hardware, machine)
+    assert {key: getattr(tuning, key) for key in expected} == expected
+
+
+def test_only_hopper_prefers_cudnn(monkeypatch):
+    for major, preferred in [(8, False), (9, True), (10, False)]:
+        model = random_model()
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, major=major: (major, 0))
+        parallel.speed_up(model, SimpleNamespace(recompute=False, compiled=False), GPU)
+        assert model.blocks[0].attention.prefer_cudnn is preferred
