@@ -14,7 +14,7 @@ from tests.helpers import small_run
 ROOT = Path(__file__).parents[1]
 FRAMEWORKS = ("lightning", "wandb")
 UPPER = ("pipeline.stages", "pipeline.cli", "hydra", "omegaconf")
-RUNS = ("pipeline.train", "pipeline.evaluate", "pipeline.experiments", "pipeline.cluster")
+RUNS = ("pipeline.train", "pipeline.tune", "pipeline.evaluate", "pipeline.experiments", "pipeline.cluster")
 FORBIDDEN = {
     "data_prep": ("torch", "pipeline", *FRAMEWORKS, *UPPER),
     "pipeline/model": ("pipeline.generate", *RUNS, *FRAMEWORKS, *UPPER),
@@ -22,6 +22,7 @@ FORBIDDEN = {
     "pipeline/evaluate": ("lightning", *UPPER),
     "pipeline/experiments": ("lightning", *UPPER),
     "pipeline/train": UPPER,
+    "pipeline/tune": UPPER,
     "pipeline/stages": ("hydra", "omegaconf"),
 }
 

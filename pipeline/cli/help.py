@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.cli.compose import CONF, compose, is_group, presets, stage_names
+from pipeline.cli.compose import CONF, compose, groups_of, presets, stage_names
 from pipeline.config import flatten
 
 USAGE = "usage: gptpipe {} [key=value ...] [-m] [--cfg job] [--config-dir DIR] [--help]"
@@ -24,13 +24,13 @@ def overview() -> str:
 def stage_help(stage: str, words: Sequence[str], config_dirs: Sequence[Path]) -> str:
     values = compose(stage, words, config_dirs, check=False)
     meanings = key_meanings(stage)
-    groups = [group for group in (*values, "experiment") if is_group(group)]
+    groups = groups_of(stage)
     choices = [f"  {group}={'|'.join(names)}" for group in groups if len(names := presets(group, config_dirs)) > 1]
     keys = []
     for key, value in sorted(flatten(values).items(), key=lambda item: "." in item[0]):
         shown = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
         keys.append(f"  {f'{key}={shown}':<38} {meanings.get(key, '')}".rstrip())
-    listed = ["", "Presets:", *choices] if choices and len(groups) > 1 else []
+    listed = ["", "Presets:", *choices] if choices else []
     return "\n".join([USAGE.format(stage), "", purpose(stage), *listed, "", "Keys:", *keys])
 
 

@@ -1,0 +1,1 @@
+"""Time to a loss, beside the peers. See docs/performance.md."""
