@@ -1,6 +1,6 @@
-"""Decoding, a one-off command and perplexity, beside transformers.
+"""Decoding, a one-off command and perplexity, beside transformers; and what a schema adds to decoding.
 
-    python benchmarks/inference.py decode|command|perplexity [--model ID] [--text FILE]
+    python benchmarks/inference.py decode|command|perplexity|schema [--model ID] [--text FILE]
 
 Both sides use the same device, precision and threads, and take turns; each figure is the best of --repeats.
 """
@@ -21,6 +21,8 @@ from pipeline.api import load
 
 PROMPT = "The history of the printing press begins in"
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+PERSON = {"name": {"type": "string"}, "born": {"type": "integer"}, "trade": {"enum": ["printer", "scribe"]}}
+SCHEMA = {"type": "array", "minItems": 99, "items": {"type": "object", "properties": PERSON, "required": [*PERSON]}}
 SCRIPT = """
 from transformers import AutoModelForCausalLM, AutoTokenizer
 tok, model = AutoTokenizer.from_pretrained({0!r}), AutoModelForCausalLM.from_pretrained({0!r}, dtype={1}).to({2!r})
@@ -85,6 +87,27 @@ def decode(options: argparse.Namespace) -> None:
         print(f"  the same tokens: {len(set(map(tuple, results.values()))) == 1}")
 
 
+def schema(options: argparse.Namespace) -> None:
+    """The schema asks for more than the tokens allow, so both sides run the same number of steps."""
+    model = load(options.model)
+    start = clock()
+    model.complete([PROMPT], schema=SCHEMA, max_new_tokens=1)
+    print(f"The first call with a schema, which reads the vocabulary: {clock() - start:.2f} s")
+
+    def run(rows: int, **settings: Any) -> Callable[[], int]:
+        def work() -> int:
+            model._generator.reader.rows = []
+            made = model.complete([PROMPT] * rows, rows, seed=0, max_new_tokens=options.tokens, **settings)
+            return sum(len(each.token_ids) for each in made)
+
+        return work
+
+    for rows in options.batches:
+        contenders = {"plain": run(rows, min_new_tokens=options.tokens), "with a schema": run(rows, schema=SCHEMA)}
+        counts = race(f"{options.model}, batch {rows}", contenders, options.repeats, rows * options.tokens)
+        assert set(counts.values()) == {rows * options.tokens}
+
+
 def command(options: argparse.Namespace) -> None:
     ours = ["-m", "pipeline", "generate", f"model={options.model}", f"prompt={PROMPT}", "max_new_tokens=20"]
     script = SCRIPT.format(options.model, repr(str(DTYPE).removeprefix("torch.")), DEVICE, PROMPT)
@@ -123,7 +146,7 @@ def perplexity(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    measures = {"decode": decode, "command": command, "perplexity": perplexity}
+    measures = {"decode": decode, "command": command, "perplexity": perplexity, "schema": schema}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--model", default="openai-community/gpt2")

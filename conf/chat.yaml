@@ -3,6 +3,7 @@ defaults:
   - common
   - inference
   - decoding
+  - request
   - _self_
 
 prompt: null # one message to answer; null: a conversation, a line for each turn

@@ -3,6 +3,7 @@ defaults:
   - common
   - inference
   - decoding
+  - request
   - _self_
 
 prompt: "" # the text to continue; empty: the model begins a document

@@ -6,6 +6,7 @@ model = load("my-run")
 print(model.generate("Once upon a time"), model.score("Some text.").perplexity)
 """
 
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, overload
@@ -13,15 +14,16 @@ from typing import Any, overload
 import yaml
 
 from data_prep.errors import require
-from pipeline.config import convert
+from pipeline.config import convert, plain
 from pipeline.evaluate.documents import encoded
 from pipeline.evaluate.perplexity import Perplexity, Windows, document_losses, summarize
 from pipeline.evaluate.scorer import Scorer
 from pipeline.experiments.models import find_model
 from pipeline.experiments.serving import load_generator
-from pipeline.generate.config import Decoding, DeviceConfig
+from pipeline.generate.config import DeviceConfig, Request
 from pipeline.generate.conversation import Conversation
 from pipeline.generate.generator import Generator
+from pipeline.generate.guide import Guide
 from pipeline.generate.text import Completion, pieces
 
 CONF = Path(__file__).parents[1] / "conf"
@@ -34,18 +36,19 @@ def _defaults(name: str) -> dict[str, Any]:
 def load(model: str | Path, root: str | Path = ".", **hardware: Any) -> "Model":
     """A run under `root`, NAME@STEP, a folder or a Hub id. `hardware` takes accelerator, precision and compile."""
     device = convert(DeviceConfig, _defaults("inference")["hardware"] | hardware)
-    return Model(load_generator(find_model(str(model), Path(root).expanduser()), device))
+    root = Path(root).expanduser().absolute()
+    return Model(load_generator(find_model(str(model), root), device), root)
 
 
 class Model:
-    """`settings` are the keys of conf/decoding.yaml, such as max_new_tokens, temperature, stop and seed.
+    """`settings` are the keys of conf/decoding.yaml and conf/request.yaml, such as temperature, seed and schema.
 
     A model has one cache, so only one thread may use it at a time.
     """
 
-    def __init__(self, generator: Generator) -> None:
-        self._generator = generator
-        self._decoding = _defaults("decoding")
+    def __init__(self, generator: Generator, root: Path) -> None:
+        self._generator, self._root = generator, root
+        self._request = _defaults("decoding") | _defaults("request")
         self._batch_size: int = _defaults("generate")["batch_size"]
         self.tokenizer = generator.tokenizer
         self.config = generator.reader.model.config
@@ -55,24 +58,28 @@ class Model:
     @overload
     def generate(self, prompt: list[str], **settings: Any) -> list[str]: ...
     def generate(self, prompt: str | list[str] = "", **settings: Any) -> str | list[str]:
-        """The text that follows a prompt, or each prompt of a list."""
-        texts = [each.text for each in self.complete([prompt] if isinstance(prompt, str) else prompt, **settings)]
-        return texts[0] if isinstance(prompt, str) else texts
+        """The text that follows a prompt, or each prompt of a list. JSON that is cut off is an error."""
+        completions = self.complete([prompt] if isinstance(prompt, str) else prompt, **settings)
+        request = self._settings({key: value for key, value in settings.items() if key != "batch_size"})
+        for each in completions:
+            request.require_whole(each.finish)
+        return completions[0].text if isinstance(prompt, str) else [each.text for each in completions]
 
     def complete(self, prompts: list[str], batch_size: int | None = None, **settings: Any) -> list[Completion]:
-        """As `generate`, with each text's token ids and the reason why it ended."""
+        """As `generate`, with each text's token ids, its passages and the reason why it ended."""
         require(not isinstance(prompts, str), "complete takes a list of prompts. For one, use generate.")
-        ids = list(map(self._generator.encode, prompts))
-        return self._generator.complete(ids, self._settings(settings), batch_size or self._batch_size)
+        guide = Guide(self._settings(settings), self._root)
+        grounded = [guide.prompt(self._generator, prompt, prompt) for prompt in prompts]
+        return guide.complete(self._generator, grounded, batch_size or self._batch_size)
 
     def stream(self, prompt: str = "", **settings: Any) -> Iterator[str]:
         """Pieces of text as they are made; joined, they are what `generate` gives."""
-        stream = self._generator.stream(self._generator.encode(prompt), self._settings(settings))
-        return (piece for piece, _ in pieces(stream) if piece)
+        guide = Guide(self._settings(settings), self._root)
+        return _texts(guide.stream(self._generator, guide.prompt(self._generator, prompt, prompt)), guide.request)
 
     def chat(self, system: str | None = None, **settings: Any) -> Conversation:
         """A conversation, whose `reply(text)` answers and remembers."""
-        return Conversation(self._generator, self._settings(settings), system)
+        return Conversation(self._generator, Guide(self._settings(settings), self._root), system)
 
     def score(self, text: str | Iterable[str], context: int | None = None, stride: int | None = None) -> Perplexity:
         """Loss, perplexity and bits per byte of a document or of several, as `gptpipe evaluate` gives them."""
@@ -80,5 +87,17 @@ class Model:
         windows = Windows.within(self.config.context, context, stride)
         return summarize([document_losses(Scorer(self._generator.reader.model), documents, windows)])
 
-    def _settings(self, settings: dict[str, Any]) -> Decoding:
-        return convert(Decoding, self._decoding | settings)
+    def _settings(self, settings: dict[str, Any]) -> Request:
+        values = self._request | plain(settings)
+        if isinstance(values["schema"], dict):
+            values["schema"] = json.dumps(values["schema"])
+        if isinstance(values["data"], dict):
+            values["data"] = self._request["data"] | values["data"]
+        return convert(Request, values)
+
+
+def _texts(stream: Iterable[Completion], request: Request) -> Iterator[str]:
+    for piece, completion in pieces(stream):  # noqa: B007 - the last one is checked
+        if piece:
+            yield piece
+    request.require_whole(completion.finish)

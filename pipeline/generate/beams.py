@@ -15,22 +15,24 @@ def beam_search(
     reader: Reader,
     prompt: Sequence[int],
     settings: Decoding,
-    logprobs: Callable[[Tensor, int], Tensor],
+    logprobs: Callable[[Tensor, list[list[int]]], Tensor],
     speller: Speller,
 ) -> list[int]:
-    """The new tokens of the best beam. `logprobs` takes the logits and the number of tokens chosen so far."""
+    """The new tokens of the best beam. `logprobs` takes the logits and each beam's new tokens."""
     width = settings.beams
     beams: list[list[int]] = [[]]
     totals = [0.0]
     finished: list[tuple[float, list[int]]] = []
     logits = reader.read([prompt], settings.max_new_tokens)
     for length in range(1, settings.max_new_tokens + 1):
-        scores = logprobs(logits, length - 1) + logits.new_tensor(totals)[:, None]
+        scores = logprobs(logits, beams) + logits.new_tensor(totals)[:, None]
         # Enough candidates that `width` go on even if every beam offers every end token.
         best, places = scores.flatten().topk(min(scores.numel(), (1 + len(speller.end_ids)) * width))
         scale = length**settings.length_penalty
         going: list[tuple[float, int, list[int]]] = []
         for rank, (total, place) in enumerate(zip(best.tolist(), places.tolist(), strict=True)):
+            if total == -torch.inf:  # a grammar may allow fewer tokens than there are candidates
+                break
             parent, token = divmod(place, scores.shape[1])
             ids = [*beams[parent], token]
             if length < settings.max_new_tokens and not speller.is_finished(ids):

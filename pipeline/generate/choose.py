@@ -18,6 +18,21 @@ def penalise_repeats(scores: Tensor, seen: Sequence[Sequence[int]], penalty: flo
     return scores.scatter(1, index, torch.where(repeats < 0, repeats * penalty, repeats / penalty))
 
 
+def confine(scores: Tensor, allowed: Tensor, end_id: int) -> Tensor:
+    """Leaves each row its `allowed` tokens, given on the CPU.
+
+    Where a text may end, its end gets the chance of all that may not follow. A base model would go on from `1` with a
+    full stop, and never with its end token, so `10` would win however unlikely it is.
+    """
+    may_end = allowed[:, end_id].nonzero()[:, 0].to(scores.device)
+    allowed = allowed.to(scores.device)
+    confined = torch.where(allowed, scores, -torch.inf)
+    if len(may_end):
+        refused = torch.where(allowed[may_end], -torch.inf, scores[may_end]).logsumexp(dim=1)
+        confined[may_end, end_id] = confined[may_end, end_id].logaddexp(refused)
+    return confined
+
+
 def choose(logits: Tensor, settings: Decoding, draws: Sequence[float]) -> Tensor:
     """`draws` holds a number in [0, 1) for each row, so a row's text does not depend on the rest of its batch."""
     if settings.temperature == 0:

@@ -1,4 +1,4 @@
-"""Types and checks for the keys that choose tokens. Their values and meanings are in conf/decoding.yaml."""
+"""Types and checks for the keys that choose tokens. Their values are in conf/decoding.yaml and conf/request.yaml."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -33,6 +33,65 @@ class Decoding:
     def with_typed_stops(self) -> Self:
         """A shell has no easy way to type a new line or a tab."""
         return replace(self, stop=tuple(stop.replace("\\n", "\n").replace("\\t", "\t") for stop in self.stop))
+
+
+@dataclass(frozen=True)
+class DocumentReading:
+    text_field: str
+    bad_records: Literal["stop", "skip"]
+    max_document_bytes: int
+    python_bytes: int
+
+    def __post_init__(self) -> None:
+        for key in ("max_document_bytes", "python_bytes"):
+            require(getattr(self, key) > 0, f"data.{key} must be positive, not {getattr(self, key)}.")
+
+
+@dataclass(frozen=True)
+class Request(Decoding):
+    """Decoding, with the form of the text and the documents behind it."""
+
+    schema: str | None
+    choices: tuple[str, ...]
+    documents: tuple[str, ...]
+    passages: int
+    passage_chars: int
+    data: DocumentReading
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("passages", "passage_chars"):
+            require(getattr(self, key) > 0, f"{key} must be positive, not {getattr(self, key)}.")
+        require(self.schema != "", "schema is empty. Name a JSON Schema's file.")
+        require(all(self.documents), "documents is empty. Name a file, folder, glob or Hub data set.")
+        require(not (self.schema and self.choices), "Give schema= or choices=, not both.")
+        require(len(self.choices) != 1, "choices needs two or more. Write them as choices=[yes,no].")
+        for choice in self.choices:
+            require(choice and choice == choice.strip(), f"The choice {choice!r} is empty or has a space at one end.")
+        require(
+            not (self.has_form and (self.stop or self.min_new_tokens)),
+            "schema= and choices= decide where the text ends. Leave out stop= and min_new_tokens=.",
+        )
+
+    @property
+    def has_form(self) -> bool:
+        return bool(self.schema or self.choices)
+
+    def prompt_room(self, context: int) -> int:
+        """The tokens that passages and earlier turns may fill."""
+        return context - min(self.max_new_tokens, context // 2)
+
+    def is_cut_off(self, finish: str) -> bool:
+        return self.has_form and finish != "end"
+
+    def require_whole(self, finish: str) -> None:
+        """For wherever a bare text would pass for valid."""
+        require(not self.is_cut_off(finish), f"The text was {self.cut_off_notice}")
+
+    @property
+    def cut_off_notice(self) -> str:
+        mend = ", or bound the schema with maxLength, maxItems and additionalProperties" if self.schema else ""
+        return f"cut off at max_new_tokens={self.max_new_tokens}, and so not valid. Raise that limit{mend}."
 
 
 @dataclass(frozen=True)

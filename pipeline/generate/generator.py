@@ -3,13 +3,15 @@
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from data_prep.tokenizer import Tokenizer
 from pipeline.generate.beams import beam_search
-from pipeline.generate.choose import choose, penalise_repeats
+from pipeline.generate.choose import choose, confine, penalise_repeats
 from pipeline.generate.config import Decoding
+from pipeline.generate.grammar import GrammarSpeller, new_matcher
 from pipeline.generate.reader import Reader
 from pipeline.generate.text import Completion, Speller, checked
 
@@ -20,9 +22,17 @@ class Generator:
     def __init__(self, reader: Reader, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
         self.reader, self.tokenizer, self.end_ids = reader, tokenizer, sorted(end_ids)
 
-    def encode(self, text: str) -> list[int]:
-        """An empty prompt is the start token."""
-        return self.tokenizer.encode_prompt(checked(text)) or [self.tokenizer.start_id]
+    def encode(self, text: str, quoted: str = "") -> list[int]:
+        """An empty prompt is the start token. `quoted` goes first, and cannot spell a control token."""
+        tokenizer = self.tokenizer
+        if not quoted:
+            return tokenizer.encode_prompt(checked(text)) or [tokenizer.start_id]
+        added, whole = tokenizer.backend.get_added_tokens_decoder(), tokenizer.backend.encode(quoted + checked(text))
+        ids = []
+        for token, (start, end) in zip(whole.ids, whole.offsets, strict=True):
+            spelled = token in added and start < min(end, len(quoted))
+            ids += tokenizer.encode_documents([added[token].content])[0] if spelled else [token]
+        return ids
 
     def complete(
         self,
@@ -30,30 +40,38 @@ class Generator:
         settings: Decoding,
         batch_size: int,
         report: Callable[[int], None] = lambda done: None,
+        grammar: str | None = None,
     ) -> list[Completion]:
         """The result does not depend on `batch_size`. Prompts of like length share a batch."""
-        spellers = [Speller(self.tokenizer, prompt, self.end_ids, settings.stop) for prompt in prompts]
+        speller_for = self._spelling(settings, grammar)
         order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
         size = batch_size if settings.beams == 1 else 1
-        chosen: dict[int, list[int]] = {}
+        done: dict[int, Completion] = {}
         for start in range(0, len(order), size):
-            batch = {number: (prompts[number], spellers[number]) for number in order[start : start + size]}
+            batch = {number: (prompts[number], speller_for(prompts[number])) for number in order[start : start + size]}
             if settings.beams == 1:
-                chosen |= dict(self._sample(batch, settings))
+                chosen = dict(self._sample(batch, settings))
             else:
-                chosen[order[start]] = self._search(*batch[order[start]], settings)
-            report(len(chosen))
-        return [speller.completion(chosen[number]) for number, speller in enumerate(spellers)]
+                chosen = {number: self._search(*each, settings) for number, each in batch.items()}
+            done |= {number: batch[number][1].completion(ids) for number, ids in chosen.items()}
+            report(len(done))
+        return [done[number] for number in range(len(prompts))]
 
-    def stream(self, prompt: Prompt, settings: Decoding) -> Iterator[Completion]:
+    def stream(self, prompt: Prompt, settings: Decoding, grammar: str | None = None) -> Iterator[Completion]:
         """The completion so far, after each token. Its text only ever grows, and the last one is final."""
-        speller = Speller(self.tokenizer, prompt, self.end_ids, settings.stop)
+        speller = self._spelling(settings, grammar)(prompt)
         if settings.beams > 1:  # the best beam is known only at the end
             ids = self._search(prompt, speller, settings)
         else:
             for _, ids in self._sample({0: (prompt, speller)}, settings):
                 yield Completion(speller.settled(ids), ids[:], "length")
         yield speller.completion(ids)
+
+    def _spelling(self, settings: Decoding, grammar: str | None) -> Callable[[Prompt], Speller]:
+        if grammar is None:
+            return lambda prompt: Speller(self.tokenizer, prompt, self.end_ids, settings.stop)
+        start = new_matcher(grammar, self.tokenizer, self.end_ids)
+        return lambda prompt: GrammarSpeller(self.tokenizer, prompt, self.end_ids, start)
 
     @torch.inference_mode()
     def _sample(self, batch: dict[int, tuple[Prompt, Speller]], settings: Decoding) -> Iterator[tuple[int, list[int]]]:
@@ -64,7 +82,7 @@ class Generator:
         active = list(batch)
         logits = self.reader.read([prompt for prompt, _ in batch.values()], settings.max_new_tokens)
         for step in range(settings.max_new_tokens):
-            scores = self._adjusted(logits, step, settings)
+            scores = self._adjusted(logits, [(batch[number][1], chosen[number]) for number in active], settings)
             tokens = choose(scores, settings, [dice[number].random() for number in active]).tolist()
             rows = self.reader.rows
             for number, token in zip(active, tokens, strict=True):
@@ -81,14 +99,17 @@ class Generator:
             logits = self.reader.append([tokens[row] for row in going])
 
     def _search(self, prompt: Prompt, speller: Speller, settings: Decoding) -> list[int]:
-        def logprobs(logits: Tensor, step: int) -> Tensor:
-            return self._adjusted(logits.log_softmax(dim=1), step, settings)
+        def logprobs(logits: Tensor, beams: list[list[int]]) -> Tensor:
+            return self._adjusted(logits.log_softmax(dim=1), [(speller, ids) for ids in beams], settings)
 
         return beam_search(self.reader, prompt, settings, logprobs, speller)
 
-    def _adjusted(self, scores: Tensor, step: int, settings: Decoding) -> Tensor:
+    def _adjusted(self, scores: Tensor, rows: list[tuple[Speller, list[int]]], settings: Decoding) -> Tensor:
+        """`rows` holds each row's speller and new tokens."""
         # A padded vocabulary has ids that stand for no text.
         scores = penalise_repeats(scores, self.reader.rows, settings.repetition_penalty)[:, : self.tokenizer.vocab_size]
-        if step < settings.min_new_tokens:
+        if len(rows[0][1]) < settings.min_new_tokens:
             scores[:, self.end_ids] = -torch.inf
+        if masks := [speller.allowed(ids) for speller, ids in rows if isinstance(speller, GrammarSpeller)]:
+            scores = confine(scores, torch.from_numpy(np.stack(masks)), self.end_ids[0])
         return scores

@@ -7,8 +7,9 @@ from typing import Literal
 
 from data_prep.errors import require
 from data_prep.tokenizer import Tokenizer
+from pipeline.generate.passages import Passage
 
-Finish = Literal["end", "stop", "length"]  # the model's end token, a stop string, or max_new_tokens
+Finish = Literal["end", "stop", "length"]  # the end token or a grammar's end, a stop string, or max_new_tokens
 LEAD_TOKENS = 4  # of the prompt; SentencePiece drops the space that begins a text, so a continuation is not read alone
 
 
@@ -17,6 +18,7 @@ class Completion:
     text: str  # without the prompt, the end token and the stop string
     token_ids: list[int]  # every token chosen, the last one included
     finish: Finish
+    passages: Sequence[Passage] = ()  # that the model was shown
 
 
 def checked(text: str) -> str:

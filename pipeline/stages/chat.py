@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from data_prep.errors import UserError, require
 from pipeline.console import say
 from pipeline.experiments.models import find_model
-from pipeline.generate.config import Decoding, DeviceConfig
+from pipeline.generate.config import DeviceConfig, Request
 from pipeline.generate.display import follow
+from pipeline.generate.guide import Guide
 from pipeline.generate.threads import spin_briefly
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ CLEAR, EXIT = "/clear", "/exit"
 
 
 @dataclass(frozen=True)
-class Config(Decoding):
+class Config(Request):
     root: Path
     json: bool
     model: str
@@ -37,17 +38,18 @@ def run(config: Config) -> dict[str, Any] | None:
     from data_prep.chat_template import ChatTemplate
 
     ChatTemplate(source.tokenizer())  # a model without one is refused before its weights are read
+    guide = Guide(config.with_typed_stops(), config.root)
 
     from pipeline.experiments.serving import load_generator
     from pipeline.generate.conversation import Conversation
 
-    conversation = Conversation(load_generator(source, config.hardware), config.with_typed_stops(), config.system)
+    conversation = Conversation(load_generator(source, config.hardware), guide, config.system)
     if config.prompt is None and sys.stdin.isatty():
         result = _talk(conversation)
     else:
         result = None
         for text in _turns(conversation, sys.stdin) if config.prompt is None else [config.prompt]:
-            result = follow(conversation.stream(text), show=not config.json)
+            result = follow(conversation.stream(text), config, show=not config.json)
         require(result, "chat got no message. Give prompt=, or a line for each turn on standard input.")
     return result and result | {"messages": [*conversation.system, *conversation.history]}
 
@@ -57,7 +59,7 @@ def _talk(conversation: "Conversation") -> dict[str, Any] | None:
     result = None
     for text in _turns(conversation, _typed_lines()):
         try:
-            result = follow(conversation.stream(text), show=True)
+            result = follow(conversation.stream(text), conversation.guide.request, show=True)
         except KeyboardInterrupt:
             say("\n(stopped; this turn is forgotten)")
         except UserError as error:

@@ -1,0 +1,125 @@
+"""A BM25 index of passages, by bm25s, kept in artifacts/indexes."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import bm25s
+import psutil
+from bm25s.stopwords import STOPWORDS_EN_PLUS
+
+from data_prep.artifacts import Store, digest_of
+from data_prep.digests import content_digest
+from data_prep.errors import require
+from data_prep.files import typed_path
+from data_prep.inputs import InputFile
+from data_prep.progress import progress
+from data_prep.records import Reading
+from data_prep.shards import ShardSet, is_shard_folder
+from data_prep.sources import resolve
+from pipeline.generate.config import Request
+from pipeline.generate.passages import Origin, Passage, passages_of
+
+FORMAT_VERSION = 1  # of the files, and of how text becomes passages and words
+MEMORY_PER_BYTE = 10  # of text, while it is indexed
+BYTES_PER_TOKEN = 4
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han: each character counts as a word
+INDIC = "\u0900-\u0963\u0966-\u0dff"  # \w leaves out their vowel signs
+WORD = re.compile(f"[{UNSPACED}]|[{INDIC}]+|[^\\W_{UNSPACED}]+")
+ACCENT = re.compile("[\u0300-\u036f]")
+
+
+def words_of(text: str) -> list[str]:
+    return WORD.findall(ACCENT.sub("", unicodedata.normalize("NFKD", text)).casefold())
+
+
+def key_words(query: str) -> list[str]:
+    """`what` and `does` are rare in prose, so BM25 would take them for the subject of a question."""
+    words = words_of(query)
+    return [word for word in words if word not in STOPWORDS_EN_PLUS] or words
+
+
+class Index:
+    """The artifact holds no path: a passage has its origin's number, so a moved file is cited where it is now."""
+
+    def __init__(self, request: Request, root: Path) -> None:
+        origins: list[Origin] = []
+        names = []
+        for typed in request.documents:
+            if is_shard_folder(typed_path(typed)):
+                origins.append(shards := ShardSet.open(typed_path(typed)))
+                names.append(shards.name)
+            else:
+                source = resolve(typed, request.data.python_bytes, root / "artifacts" / "listings")
+                origins += source.files
+                names.append(source.name)
+        recipe = {
+            "version": FORMAT_VERSION,
+            "files": content_digest([each for each in origins if isinstance(each, InputFile)], root),
+            "shards": [(n, each.digest) for n, each in enumerate(origins) if isinstance(each, ShardSet)],
+            "passage_chars": request.passage_chars,
+            **asdict(request.data),
+        }
+        folder = Store(root, "indexes").obtain(
+            names[0], digest_of(recipe), lambda folder: _build(folder, origins, request) | {"recipe": recipe}
+        )
+        self._sources = [each.location if isinstance(each, InputFile) else str(each.path) for each in origins]
+        self._bm25 = _load(folder)
+
+    def search(self, query: str, most: int) -> list[Passage]:
+        """The best passages first. Each shares a word with the query."""
+        words, most = key_words(query), min(most, len(self._bm25.corpus))
+        if not words:
+            return []
+        (found,), (scores,) = self._bm25.retrieve([words], k=most, show_progress=False)
+        return [
+            Passage(entry["text"], self._sources[entry["origin"]], entry["line"], round(float(score), 3))
+            for entry, score in zip(found, scores, strict=True)
+            if score > 0
+        ]
+
+
+@lru_cache(maxsize=1)
+def _load(folder: Path) -> bm25s.BM25:
+    return bm25s.BM25.load(folder, load_corpus=True, mmap=True, show_progress=False, verbosity=0)
+
+
+def _build(folder: Path, origins: Sequence[Origin], request: Request) -> dict[str, Any]:
+    name, data = ", ".join(request.documents), request.data
+    size = sum(map(_likely_bytes, origins))
+    require(
+        size * MEMORY_PER_BYTE < psutil.virtual_memory().available,
+        f"{name} holds about {size / 1e9:,.1f} GB of text, and indexing takes {MEMORY_PER_BYTE} times that in memory. "
+        "Name a part of it.",
+    )
+    reading = Reading(
+        data.text_field, data.max_document_bytes, data.bad_records == "skip", data.max_document_bytes // 4
+    )
+    vocabulary: dict[str, int] = defaultdict(count().__next__)
+    entries: dict[str, dict[str, Any]] = {}  # by text, or copies would crowd other passages out
+    rows, done = [], 0
+    with progress(f"Indexing {name}") as report:
+        for number, origin in enumerate(origins):
+            for line, text in passages_of(origin, reading, request.passage_chars):
+                if text not in entries and (words := words_of(text)):
+                    entries[text] = {"text": text, "origin": number, "line": line}
+                    rows.append(list(map(vocabulary.__getitem__, words)))
+                done += len(text)
+                report(done / size, f"{len(rows):,} passages")
+        require(rows, f"{name} holds no words to search. Name other documents, or another data.text_field.")
+        bm25 = bm25s.BM25()
+        bm25.index((rows, dict(vocabulary)), show_progress=False)
+        bm25.save(folder, corpus=entries.values(), show_progress=False)
+    return {"passages": len(rows)}
+
+
+def _likely_bytes(origin: Origin) -> int:
+    if isinstance(origin, InputFile):
+        return origin.likely_text_bytes
+    return BYTES_PER_TOKEN * sum(len(origin.split(name)) for name in ("train", "val", "test"))
