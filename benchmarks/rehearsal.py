@@ -1,4 +1,7 @@
-"""One rank's training steps on fake tensors and a fake process group: real shapes and collectives, no arithmetic."""
+"""One rank's training steps on fake tensors and a fake process group: real shapes and collectives, no arithmetic.
+
+python -m benchmarks.rehearsal sets `plan`'s formulas beside them, for size=7b on 64 ranks.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,10 +20,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.model.gpt import GPT
-from pipeline.train.cost import Memory, Tuning
+from pipeline.train.cost import Cost, Memory, Tuning
 from pipeline.train.objectives import next_token_loss
 from pipeline.train.optimizer import Optimizer
 from pipeline.train.parallel import build_model, local
+from pipeline.train.schedule import make_schedule
+from tests.helpers import stage_config
 
 
 class Traffic(TorchDispatchMode):
@@ -49,6 +54,12 @@ class Rehearsal:
     peak_bytes: int
     sent: Counter[int]
     calls: Counter[str]
+
+
+def memory_of(ranks: int, *words: str) -> Memory:
+    config = stage_config("pretrain", *words)
+    cost = Cost.of(config.model(config.tokenizer.vocab_size))
+    return Memory(cost, make_schedule(config.train, config.optim, config.budget), ranks, on_gpu=False)
 
 
 def rehearse(memory: Memory, tuning: Tuning) -> Rehearsal:
@@ -80,3 +91,17 @@ def rehearse(memory: Memory, tuning: Tuning) -> Rehearsal:
         dist.destroy_process_group()
     peak = tracker.get_tracker_snapshot("peak")[group.device]["Total"]
     return Rehearsal(sum(weight.nbytes for weight in weights), peak, traffic.sent, traffic.calls)
+
+
+def main() -> None:
+    memory = memory_of(64, "size=7b", f"train.batch_tokens={64 * 2 * 4096}")
+    print("| shards | memory, GiB: planned | rehearsed | sent, GiB: planned | rehearsed |\n|---|---|---|---|---|")
+    for shards in (64, 8):
+        tuning = Tuning(torch.bfloat16, shards, compiled=False, recompute=False, micro_batch=1)
+        step = rehearse(memory, tuning)
+        sizes = (memory.peak(tuning), step.peak_bytes, sum(memory.traffic(tuning)), sum(step.sent.values()))
+        print(f"| {shards} | " + " | ".join(f"{size / 2**30:.2f}" for size in sizes) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

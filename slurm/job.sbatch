@@ -25,7 +25,7 @@ finish() {
 
 # For sites that forbid requeueing. The options of a command line do not carry over, so the main ones are repeated.
 chain_new_job() {
-    local next waiting
+    local next waiting needs
     next=$(sbatch --parsable --dependency="afterany:$SLURM_JOB_ID" --time="$(squeue -h -j "$job" -o %l)" \
         --partition="$SLURM_JOB_PARTITION" --nodes="$SLURM_JOB_NUM_NODES" \
         ${SLURM_NTASKS:+"--ntasks=$SLURM_NTASKS"} \
@@ -35,9 +35,9 @@ chain_new_job() {
         ${SLURM_JOB_ACCOUNT:+"--account=$SLURM_JOB_ACCOUNT"} \
         ${SLURM_ARRAY_TASK_ID:+"--array=$SLURM_ARRAY_TASK_ID"} "$0" "$@") || return
     next=${next%%;*}
-    for waiting in $(squeue -h --me -o '%i %E' | awk -v on="afterok:$SLURM_JOB_ID(" 'index($2, on) {print $1}'); do
-        scontrol update "JobId=$waiting" "Dependency=afterok:$next"
-    done
+    # Jobs that wait for this one now wait for the next. squeue prints: ID afterok:ID(unfulfilled),...
+    squeue -h --me -o '%i %E' | sed -n "/^${next}[ _]/d; s/:$SLURM_JOB_ID(/:$next(/; T; s/([a-z]*)//gp" |
+        while read -r waiting needs; do scontrol update "JobId=$waiting" "Dependency=$needs"; done
     say "job $next goes on from here."
 }
 

@@ -41,16 +41,27 @@ def read_submission(words: Sequence[str], config_dirs: Sequence[Path], multirun:
     }
     points = [_route(point, types) for point in (sweep(others, hints) if multirun else [others])]
 
+    gathering = [stage for stage in stages if "runs" in types[stage]]  # compare and its like take all of a sweep's runs
+    require(stages[len(stages) - len(gathering) :] == gathering, f"Put {','.join(gathering)} last in {words[0]}.")
+
     jobs: dict[tuple[Job | None, str], Job] = {}  # the points of a sweep share the jobs that they have in common
+    ends: list[Job | None] = []
     for point in points:
         last = trained = None
-        for stage in stages:
+        for stage in stages[: len(stages) - len(gathering)]:
             so_far = stages[: stages.index(stage) + 1]
             typed = [[word for each in so_far for word in other[each]] for other in (point, *points)]
             suffix = name_suffix(list(dict.fromkeys(typed[0])), typed)
             job = _job(stage, point[stage], suffix, config.root, config_dirs, last, trained)
             last = jobs.setdefault((last, _work_of(job)), job)
             trained = last if "name" in types[stage] and (stage == "pretrain" or not _pretrains(stage)) else trained
+        ends += [last] * (last not in ends)
+    for stage in gathering:
+        group = trained and trained.config.wandb.group
+        typed_words = [f'runs=["{group}"]'] * bool(group) + points[0][stage]
+        job = _job(stage, typed_words, "", config.root, config_dirs, ends[0], None)
+        job.also_after = [end for end in ends[1:] if end]
+        jobs[ends[0], stage], ends = job, [job]
     return config, list(jobs.values())
 
 

@@ -1,5 +1,6 @@
 """Compute nodes may have no network, so each job's inputs are found, fetched and pinned before it is queued."""
 
+import json
 import math
 import shutil
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ from pipeline.cluster.jobs import Job
 from pipeline.evaluate.documents import HUB_TOKENS
 from pipeline.evaluate.tasks import load_tasks, read_tasks
 from pipeline.experiments.models import find_model
+from pipeline.generate.config import Request
+from pipeline.generate.grammar import schema_grammar
+from pipeline.generate.schemas import read_schema
 from pipeline.train.branch import Origin
 from pipeline.train.corpus import find_corpus, same_text
 from pipeline.train.pretraining import PretrainConfig
@@ -45,6 +49,8 @@ def fetched(job: Job, offline: bool) -> Any:
         find_model(config.model, config.root)
     if getattr(config, "tasks", None):
         load_tasks(read_tasks(config.tasks, config.shots), config.shots)
+    if isinstance(config, Request):
+        config = _with_request_inputs(config, offline)
     if getattr(getattr(config, "data", None), "source", None):
         config = replace(config, data=replace(config.data, source=_pinned(config.data.source)))
         limit = getattr(config.data, "max_tokens", None)
@@ -68,6 +74,19 @@ def _with_corpus(config: PretrainConfig, offline: bool) -> PretrainConfig:
     if offline:
         fetch(data, tokenizer, config.root, config.budget)
     return replace(config, data=data)
+
+
+def _with_request_inputs(config: Any, offline: bool) -> Any:
+    """A schema is config, so the job gets its text."""
+    for file in filter(None, (getattr(config, "prompts", None), getattr(config, "examples", None))):
+        require(file.exists(), f"{file} does not exist. Check the path.")
+    if config.schema:
+        schema_grammar(config.schema)
+        config = replace(config, schema=json.dumps(read_schema(config.schema)[1]))
+    config = replace(config, documents=_pinned(config.documents))
+    for name in config.documents if offline else ():
+        _download(name, math.inf)
+    return config
 
 
 def _hub_files(name: str) -> list[InputFile]:

@@ -1,7 +1,7 @@
 """A stage as one job of a chain, and the file from which that job reads its config."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,11 @@ class Job:
     model_from: "Job | None"  # a run's derived name is known only once its data is prepared
     parts: int = 1  # above 1: a SLURM array
     label: str = ""  # names its files
+    also_after: "list[Job]" = field(default_factory=list)  # the other runs of a sweep, for a stage that takes them all
+
+    @property
+    def waits_for(self) -> "list[Job]":
+        return [] if self.after is None else [self.after, *self.also_after]
 
     def file(self, folder: Path, suffix: str) -> Path:
         return folder / f"{self.label}.{suffix}"

@@ -30,7 +30,9 @@ def queue(jobs: Sequence[Job], folder: Path) -> dict[Job, str]:
         for job in jobs:
             command = ["sbatch", "--parsable"]
             if job.after is not None:
-                command.append(f"--dependency={'afterany' if job.after.parts > 1 else 'afterok'}:{ids[job.after]}")
+                # What a part leaves undone is made up for, and a diverged run is one of a sweep's answers.
+                kind = "afterany" if job.after.parts > 1 or job.also_after else "afterok"
+                command.append("--dependency=" + ",".join(f"{kind}:{ids[each]}" for each in job.waits_for))
             done = subprocess.run([*command, job.file(folder, "sbatch")], capture_output=True, text=True)
             if done.returncode:
                 reason = " ".join(done.stderr.replace("sbatch: error: ", "").split())

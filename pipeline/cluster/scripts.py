@@ -88,7 +88,8 @@ def _options(job: Job, cluster: ClusterConfig, folder: Path) -> list[str]:
         "chdir": Path.cwd(),  # so that relative paths mean what they meant when typed
         "output": log_file(job, folder),
         "open-mode": "append",
-        "signal": f"B:USR1@{cluster.warning_seconds}",
+        # A stage that cannot save would only begin again, and spend its hours several times over.
+        "signal": hasattr(job.config, "train") and f"B:USR1@{cluster.warning_seconds}",
         "kill-on-invalid-dep": "yes",
     }
     extra = [*cluster.options, *(cluster.gpu_options if shape.runs_model else ())]

@@ -20,6 +20,7 @@ from pipeline.hardware import HardwareConfig, gpu_count, pick_device
 from pipeline.ranks.launch import Place
 
 T = TypeVar("T")
+ARRIVAL_TIME = timedelta(minutes=30)  # ranks may arrive far apart, since each first waits for the data
 _meetings = itertools.count()  # the runs of a sweep under srun or torchrun meet at one address
 
 
@@ -96,6 +97,18 @@ class Group:
         )
 
 
+def _meet(place: Place, timeout: timedelta) -> dist.Store:
+    try:
+        store = next(dist.rendezvous(place.rendezvous, place.rank, place.size, timeout=timeout))[0]
+    except dist.DistError as error:
+        raise Ended(
+            f"error: Rank {place.rank} cannot meet the others at {place.rendezvous}: {str(error).splitlines()[0]}\n"
+            "Set MASTER_ADDR and MASTER_PORT to an address of the first node that all nodes reach, and a free port.",
+            1,
+        ) from error
+    return dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}", store)
+
+
 @contextmanager
 def joined(place: Place, hardware: HardwareConfig) -> Iterator[Group]:
     gpus = gpu_count(hardware.accelerator)
@@ -106,13 +119,7 @@ def joined(place: Place, hardware: HardwareConfig) -> Iterator[Group]:
     )
     device = pick_device(hardware.accelerator, place.local_rank)
     timeout = timedelta(minutes=hardware.timeout_minutes)
-    store: dist.Store = dist.HashStore()
-    if place.size > 1:
-        # Ranks may arrive far apart, since each first waits for the data.
-        store = next(
-            dist.rendezvous(place.rendezvous, place.rank, place.size, timeout=max(timeout, timedelta(minutes=30)))
-        )[0]
-        store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}", store)
+    store = _meet(place, max(timeout, ARRIVAL_TIME)) if place.size > 1 else dist.HashStore()
     group = Group(place, device, store, timeout.total_seconds())
     try:
         if place.size > 1:

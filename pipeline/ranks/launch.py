@@ -85,10 +85,10 @@ def given_place(hardware: HardwareConfig) -> Place | None:
             require("," not in spread, f"SLURM has spread the tasks unevenly ({spread}). Ask for --ntasks-per-node.")
             hosts = re.sub(r"\[(\d+)[^]]*\]", r"\1", env["SLURM_STEP_NODELIST"])
             address = env.get("MASTER_ADDR") or hosts.partition(",")[0]
-            # Jobs and steps that share a host get ports of their own, below those that the system hands out.
+            # Each job, step and restart gets a port of its own, below those that the system hands out.
+            steps, restarts = int(env["SLURM_STEP_ID"]), int(env.get("SLURM_RESTART_COUNT", 0))
             port = (
-                env.get("MASTER_PORT")
-                or 20_000 + (int(env["SLURM_JOB_ID"]) + 1009 * int(env["SLURM_STEP_ID"])) % 12_000
+                env.get("MASTER_PORT") or 20_000 + (int(env["SLURM_JOB_ID"]) + 1009 * steps + 3001 * restarts) % 12_000
             )
             place = int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), size // nodes
             return Place(*place, f"tcp://{address}:{port}")

@@ -53,7 +53,8 @@ def run(config: Config, jobs: Sequence[Job]) -> dict[str, Any]:
     ids = queue(jobs, folder)
     if not config.json:
         rows = {
-            ids[job]: f"{job.label} on {shape_of(job, cluster)}" + (f", after {ids[job.after]}" if job.after else "")
+            ids[job]: f"{job.label} on {shape_of(job, cluster)}"
+            + f", after {' '.join(ids[each] for each in job.waits_for)}" * bool(job.after)
             for job in jobs
         }
         print(f"Queued\n{table(rows)}\nLogs and results: {folder}\nTo cancel: scancel {' '.join(ids.values())}")
@@ -62,7 +63,8 @@ def run(config: Config, jobs: Sequence[Job]) -> dict[str, Any]:
 
 def _entry(job: Job, job_id: str | None, folder: Path) -> dict[str, Any]:
     files = {"log": job.file(folder, "log"), "result": job.file(folder, "result.json")} if job.parts == 1 else {}
-    return {"id": job_id, "stage": job.stage, "label": job.label, "after": job.after and job.after.label, **files}
+    after = [each.label for each in job.waits_for]
+    return {"id": job_id, "stage": job.stage, "label": job.label, "after": after, **files}
 
 
 def _say_plans(jobs: Sequence[Job], cluster: ClusterConfig) -> None:

@@ -47,9 +47,13 @@ def test_a_job_is_tried_again_only_while_that_can_help(endings, state, slurm, sb
 @pytest.mark.parametrize("requeue", ["--requeue", "--no-requeue"])
 def test_after_the_time_limit_warning_the_run_goes_on_and_later_stages_wait(requeue, slurm, sbatch, tmp_path):
     job = sbatch(requeue, "--cpus-per-task=2", SCRIPT, "wait", 0)
-    later = sbatch(f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes", "--wrap=cp starts seen")
+    other = sbatch("--hold", "--wrap=true")
+    later = sbatch(f"--dependency=afterok:{job},afterany:{other}", "--kill-on-invalid-dep=yes", "--wrap=cp starts seen")
     slurm.wait_for(lambda: lines(tmp_path / "events"))
     slurm.call("scancel", "--batch", "--signal=USR1", job)
+    slurm.wait_for(lambda: len(lines(tmp_path / "starts")) == 2)
+    assert f"afterany:{other}(unfulfilled)" in slurm.show(later, "Dependency")
+    slurm.call("scancel", other)
     assert slurm.end_of(later) == "COMPLETED"
     assert lines(tmp_path / "events") == ["waiting", "saved"]
     first, second = map(str.split, lines(tmp_path / "seen"))

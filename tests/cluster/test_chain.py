@@ -87,7 +87,8 @@ def test_a_chain_survives_preemption_a_warning_to_one_rank_and_a_dead_rank(slurm
     assert slurm.show(train["id"], "RestartCnt") == "3"
     result = json.loads(Path(train["result"]).read_text())
     assert_same_weights(result, {"model": Run(tmp_path, "whole").model})
-    assert [row["step"] for row in metrics(root, result["name"])] == list(range(1, STEPS + 1))
+    logged = [(row["step"], row["tokens"]) for row in metrics(root, result["name"])]
+    assert logged == [(step, 256 * step) for step in range(1, STEPS + 1)]
     scores = json.loads(Path(evaluate["result"]).read_text())
     assert scores["documents"] == 9
     assert Path(scores["path"]).is_relative_to(Run(root, result["name"]).path)

@@ -3,21 +3,14 @@
 import pytest
 import torch
 
-from benchmarks.rehearsal import rehearse
+from benchmarks.rehearsal import memory_of, rehearse
 from data_prep.errors import UserError
 from pipeline.experiments.plan import describe
 from pipeline.experiments.run import Run
-from pipeline.train.cost import Cost, Memory, Tuning
-from pipeline.train.schedule import make_schedule
-from tests.helpers import pretrain, run_stage, small_run, stage_config
+from pipeline.train.cost import Tuning
+from tests.helpers import pretrain, run_stage, small_run
 
 GIB = 2**30
-
-
-def memory_of(ranks, *words):
-    config = stage_config("pretrain", *words)
-    cost = Cost.of(config.model(config.tokenizer.vocab_size))
-    return Memory(cost, make_schedule(config.train, config.optim, config.budget), ranks, on_gpu=False)
 
 
 def test_the_plan_reads_no_corpus_and_matches_the_run(shards, tmp_path):
@@ -62,9 +55,9 @@ def test_the_memory_of_one_device(words, dtype, recompute):
     assert memory.peak(tuning) == pytest.approx(rehearse(memory, tuning).peak_bytes, rel=0.1)
 
 
-@pytest.mark.parametrize("shards", [64, 8], ids=["fsdp", "hsdp"])
-def test_7b_on_64_ranks_has_the_projected_memory_and_traffic(shards):
-    memory = memory_of(64, "size=7b", f"train.batch_tokens={64 * 2 * 4096}")
+@pytest.mark.parametrize(("shards", "words"), [(8, []), (64, ["size.layers=8"])], ids=["hsdp", "fsdp, cut short"])
+def test_7b_on_64_ranks_has_the_projected_memory_and_traffic(shards, words):
+    memory = memory_of(64, "size=7b", *words, f"train.batch_tokens={64 * 2 * 4096}")
     tuning = Tuning(torch.bfloat16, shards, compiled=False, recompute=False, micro_batch=1)
     step = rehearse(memory, tuning)
     assert step.weight_bytes == pytest.approx(4 * memory.cost.parameters / shards, rel=0.001)

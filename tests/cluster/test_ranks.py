@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 
@@ -9,7 +10,8 @@ import psutil
 import pytest
 
 from data_prep.errors import UserError
-from pipeline.ranks.launch import given_place
+from pipeline.exits import Ended
+from pipeline.ranks.launch import Place, given_place, run_rank
 from tests.cluster.conftest import free_ports
 from tests.helpers import GPTPIPE, assert_same_weights, metrics, pretrain, small_run, stage_config, wait_for
 
@@ -30,9 +32,16 @@ def place(monkeypatch):
 
 
 def test_ranks_meet_on_the_first_node_at_a_port_of_their_own(place):
-    places = [place(), place(SLURM_JOB_ID=8), place(SLURM_STEP_ID=1)]
+    places = [place(), place(SLURM_JOB_ID=8), place(SLURM_STEP_ID=1), place(SLURM_RESTART_COUNT=1)]
     assert {each.rendezvous.rpartition(":")[0] for each in places} == {"tcp://gpu007"}
-    assert len({each.rendezvous for each in places}) == 3
+    assert len({each.rendezvous for each in places}) == 4
+
+
+def test_a_port_that_is_taken_ends_in_a_message_and_a_status_that_is_tried_again():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(Ended, match="a free port") as end:
+        place = Place(0, 2, 0, 1, f"tcp://127.0.0.1:{taken.getsockname()[1]}")
+        run_rank(print, stage_config("pretrain").hardware, place)
+    assert end.value.status == 1
 
 
 def test_tasks_that_disagree_with_the_hardware_keys_are_refused(place):

@@ -56,6 +56,8 @@ def test_jobs_ask_for_what_their_stage_needs(tmp_path):
     for script, nodes in ((pretrain, 4), (evaluate, 1)):
         assert f"--nodes={nodes}\n#SBATCH --ntasks-per-node=8\n#SBATCH --gpus-per-node=8\n" in script
         assert "GLOO_SOCKET_IFNAME" not in script
+    warned = ["#SBATCH --signal=B:USR1@300\n" in script for script in (prepare, pretrain, evaluate)]
+    assert warned == [True, True, False]  # evaluate could only begin again
 
 
 def test_a_sweep_has_a_job_for_each_run_and_shares_the_rest():
@@ -66,6 +68,18 @@ def test_a_sweep_has_a_job_for_each_run_and_shares_the_rest():
     ]
     _, jobs = read("prepare,pretrain", "tokenizer.vocab_size=300,400", multirun=True)
     assert [job.after.config.tokenizer.vocab_size for job in jobs if job.stage == "pretrain"] == [300, 400]
+
+
+def test_compare_waits_for_every_run_of_a_sweep():
+    _, jobs = read("pretrain,evaluate,compare", "name=lr", "wandb.group=rates", "optim.lr=0.1,0.2", multirun=True)
+    assert [job.stage for job in jobs] == [*["pretrain", "evaluate"] * 2, "compare"]
+    assert (jobs[-1].waits_for, jobs[-1].config.runs) == ([jobs[1], jobs[3]], ("rates",))
+
+
+def test_a_job_keeps_the_schema_as_submitted(tmp_path):
+    (file := tmp_path / "schema.json").write_text('{"type": "integer"}')
+    (tmp_path / "config.json").write_text("{}")
+    assert fetched(read("generate", f"model={tmp_path}", f"schema={file}")[1][0], True).schema == file.read_text()
 
 
 def test_a_new_stage_joins_the_chain_by_its_keys_alone(tmp_path, monkeypatch):
@@ -124,6 +138,7 @@ def test_values_reach_the_job_as_text(tmp_path):
         ("name=x", "Name the stages first"),
         ("pretrian", "Did you mean pretrain"),
         ("pretrain,pretrain", "names a stage twice"),
+        ("compare,pretrain", "Put compare last"),
         ("pretrain stride=3", "No stage of pretrain has a key stride"),
         (f"{CHAIN} train.tokns=1e6", "Did you mean train.tokens"),
         (f"{CHAIN} evaluate.optim.lr=1", "evaluate has no key optim.lr"),
@@ -146,11 +161,17 @@ def test_a_mistake_is_refused_before_anything_is_queued(words, message, tmp_path
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("pretrain data.source=absent.txt", "does not exist"), ("evaluate model=absent", "is not a run")],
+    [
+        ("pretrain data.source=absent.txt", "does not exist"),
+        ("evaluate model=absent", "is not a run"),
+        ("pretrain,generate prompts=absent.txt", "does not exist"),
+        ("pretrain,generate prompt=a documents=absent.txt", "does not exist"),
+        ("pretrain,generate schema=absent.json", "Cannot read"),
+    ],
 )
 def test_a_missing_input_is_found_on_the_login_node(words, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        fetched(read(*words.split(), f"root={tmp_path}")[1][0], offline=True)
+        fetched(read(*words.split(), f"root={tmp_path}")[1][-1], offline=True)
 
 
 def test_a_later_download_does_not_change_a_queued_job_s_model(tmp_path):
