@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -17,10 +18,11 @@ from data_prep.errors import UserError, require
 from pipeline.cli.compose import compose, load_stage
 from pipeline.cli.help import overview, stage_help
 from pipeline.cli.overrides import split_word, sweep
-from pipeline.cli.sweeps import name_suffix
+from pipeline.cli.sweeps import Sweep, name_suffix, swept_words
 from pipeline.cluster.jobs import thaw
 from pipeline.config import convert, key_types, plain
-from pipeline.exits import exit_status
+from pipeline.console import printable, say
+from pipeline.exits import DIVERGED, Ended, exit_status
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -41,14 +43,17 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def jobs(stage: str, options: argparse.Namespace) -> list[dict[str, Any]]:
-    """The values for each run of the stage: one, or one for each point of a sweep."""
-    points = sweep(options.words, key_types(load_stage(stage).Config)) if options.multirun else [options.words]
-    composed = [compose(stage, words, options.config_dir, check=not options.cfg) for words in points]
-    if len({values.get("name") for values in composed}) < len(composed):
-        for words, values in zip(points, composed, strict=True):
-            if values.get("name"):
-                values["name"] += name_suffix(words, points)
+def jobs(stage: str, options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """The values for each run of the stage, by the words that set it apart: one run, or a sweep's."""
+    types = key_types(load_stage(stage).Config)
+    plan = Sweep.read(options.words, {stage: types}, options.config_dir, options.multirun)
+    points = sweep(plan.words, types) if plan.multirun else [plan.words]
+    composed = {}
+    for words in points:
+        values = compose(stage, words, options.config_dir, check=not options.cfg)
+        if values.get("name"):
+            values["name"] += name_suffix(words, points)
+        composed[" ".join(swept_words(words, points))] = values
     return composed
 
 
@@ -61,7 +66,7 @@ def run(arguments: Sequence[str]) -> None:
     elif options.stage == "submit":
         submit(options)
     elif options.cfg:
-        show(jobs(options.stage, options))
+        show(list(jobs(options.stage, options).values()))
     elif options.job:
         stage = load_stage(options.stage)
         values, keep = thaw(options.job)
@@ -69,14 +74,43 @@ def run(arguments: Sequence[str]) -> None:
     else:
         stage = load_stage(options.stage)
         # Every point of a sweep is checked before the first one runs.
-        for config in [convert(stage.Config, values) for values in jobs(options.stage, options)]:
-            report(stage.run, config)
+        configs = {label: convert(stage.Config, values) for label, values in jobs(options.stage, options).items()}
+        if len(configs) > 1:
+            run_sweep(stage.run, configs)
+        else:
+            report(stage.run, *configs.values())
+
+
+def run_sweep(work: Callable[[Any], Any], configs: dict[str, Any]) -> None:
+    """A rate that diverges is one of a sweep's answers, so the other runs go on."""
+    diverged, trained = [], None
+    for number, (label, config) in enumerate(configs.items(), 1):
+        say(printable(f"\nSweep {number}/{len(configs)}: {label}"))
+        try:
+            result = report(work, config)
+        except Ended as end:
+            if end.status != DIVERGED:
+                raise
+            say(end.message)
+            diverged.append(label)
+        else:
+            trained = config if result and "name" in result and "model" in result else trained
+    if trained is not None and trained.wandb.group:
+        words = [f"runs={trained.wandb.group}", *[f"root={trained.root}"] * (trained.root != Path())]
+        say(f"\nTo compare the runs: gptpipe compare {shlex.join(words)}")
+    if diverged:
+        raise Ended(f"{len(diverged)} of {len(configs)} runs diverged: {'; '.join(diverged)}", DIVERGED)
 
 
 def submit(options: argparse.Namespace) -> None:
     from pipeline.cli.chain import read_submission  # it loads the training configs, which most commands need not
 
-    config, chain = read_submission(options.words, options.config_dir, options.multirun)
+    words, multirun = options.words, options.multirun
+    if words and "=" not in words[0]:
+        stages = {stage: key_types(load_stage(stage).Config) for stage in words[0].split(",")}
+        plan = Sweep.read(words[1:], stages, options.config_dir, multirun)
+        words, multirun = [words[0], *plan.words], plan.multirun
+    config, chain = read_submission(words, options.config_dir, multirun)
     if options.cfg:
         show([plain(config), *(plain(job.config) for job in chain)])
     else:
@@ -87,15 +121,16 @@ def show(configs: Sequence[dict[str, Any]]) -> None:
     print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
 
 
-def report(work: Callable[[Any], Any], config: Any, keep: Callable[[Any], None] | None = None) -> None:
+def report(work: Callable[[Any], Any], config: Any, keep: Callable[[Any], None] | None = None) -> Any:
     with redirect_stdout(sys.stderr) if config.json else nullcontext():
         result = work(config)
     if result is None:  # of several ranks, only the first has a result
-        return
+        return None
     if keep:
         keep(result)
     if config.json:
         print(json.dumps(result, default=str), flush=True)
+    return result
 
 
 def main() -> None:

@@ -1,22 +1,27 @@
 """A run folder: runs/NAME/."""
 
+import fcntl
 import re
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-import filelock
 import yaml
 
 from data_prep.errors import UserError, require
 from data_prep.files import read_json, write_json, write_text, writing_to
-from data_prep.shards import Corpus
+
+if TYPE_CHECKING:
+    from data_prep.shards import Corpus
 
 FORMAT_VERSION = 1
 LOCK_WAIT_SECONDS = 3  # a killed job's ranks take a moment to go
+SILENCE_SECONDS = 20 * 60  # after this long without a step, a run on another host counts as dead
+State = Literal["running", "stopped", "failed", "finished"]
 
 
 def check_name(name: str) -> None:
@@ -55,12 +60,18 @@ class Run:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations"
+
     def exists(self) -> bool:
         return (self.path / "run.json").exists()
 
     def record(self) -> dict[str, Any]:
         record = read_json(self.path / "run.json")
-        version = record["format_version"]
+        version = record.get("format_version") if isinstance(record, dict) else None
+        if not isinstance(version, int):
+            raise UserError(f"{self.path / 'run.json'} is not a run's record. Restore it.")
         require(version <= FORMAT_VERSION, f"Run {self.name} has format version {version}. Upgrade gptpipe.")
         return record
 
@@ -70,28 +81,66 @@ class Run:
         write_json(self.path / "run.json", before | fields)
 
     def config(self) -> dict[str, Any]:
-        return yaml.safe_load((self.path / "config.yaml").read_bytes())
+        try:
+            return dict(
+                yaml.load((self.path / "config.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            )
+        except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
+            raise UserError(f"{self.path / 'config.yaml'} is missing or damaged. Restore it.") from error
 
     def write_config(self, values: dict[str, Any]) -> None:
         write_text(self.path / "config.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
-    def pins(self, corpus: Corpus) -> list[str]:
+    def pins(self, corpus: "Corpus") -> list[str]:
         """Shard folders under `root` are pinned relative to it, so that it can move."""
         root = self.root.absolute()
         return [str(s.path.relative_to(root) if s.path.is_relative_to(root) else s.path) for s in corpus.sets]
 
-    def corpus(self) -> Corpus:
-        return Corpus.open([self.root / folder for folder in self.record()["shards"]])
+    def corpus(self) -> "Corpus":
+        from data_prep.shards import Corpus  # it loads numpy, which listing runs does not need
+
+        shards = self.record()["shards"]
+        require(shards, f"Run {self.name} was tuned on examples, so it has no held-out text. Add data.source=PATH.")
+        return Corpus.open([self.root / folder for folder in shards])
 
     def set_aside(self) -> Path:
         stamp = time.strftime("%Y%m%d-%H%M%S")
         names = (self.path.with_name(f"{self.name}.old-{stamp}-{number}") for number in range(1, 1000))
         return self.path.rename(next(path for path in names if not path.exists()))
 
+    def state(self) -> State:
+        """A run that was killed could not say so, and counts as failed."""
+        record = self.record()
+        if record.get("result"):
+            return "finished"
+        if self._is_locked():
+            return "running"
+        if record.get("ended"):
+            return record["ended"]
+        # Some cluster file systems show a lock only to the node that holds it.
+        elsewhere = record.get("host") not in (None, socket.gethostname())
+        written = max(path.stat().st_mtime for path in (self.metrics, self.path / "run.json") if path.exists())
+        return "running" if elsewhere and time.time() - written < SILENCE_SECONDS else "failed"
+
+    @property
+    def _lock_file(self) -> Path:
+        return self.path.with_name(f".{self.name}.lock")
+
+    def _is_locked(self) -> bool:
+        """Not through filelock, which would need the right to write."""
+        try:
+            with self._lock_file.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system holds the lock, so it goes with the process, however that ends."""
-        lock = filelock.FileLock(self.path.with_name(f".{self.name}.lock"), timeout=LOCK_WAIT_SECONDS)
+        import filelock
+
+        lock = filelock.FileLock(self._lock_file, timeout=LOCK_WAIT_SECONDS)
         with writing_to(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:

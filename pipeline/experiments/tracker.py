@@ -1,27 +1,42 @@
 """Where each step's numbers go: metrics.jsonl, W&B and the terminal."""
 
+import socket
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from data_prep.errors import UserError
 from pipeline.console import duration, say, short
 from pipeline.exits import Ended
+from pipeline.experiments.held_out import keep_held_out
 from pipeline.experiments.metrics import MetricsFile
-from pipeline.experiments.run import Run
+from pipeline.experiments.run import Run, State
 from pipeline.experiments.wandb_log import WandbConfig, WandbLog
 
 SECONDS_BETWEEN_LINES = 10
+PROGRESS = {
+    "loss": "{:.3f}",
+    "accuracy": "{:.0%}",
+    "margin": "{:.3f}",
+    "reward": "{:.3f}",
+    "kl": "{:.3f}",
+    "length": "{:.0f}",
+}
 
 
 class Tracker:
     def __init__(self, run: Run, wandb: WandbConfig, start: int, steps: int) -> None:
+        """For the holder of the run's lock. A row needs `step` and `tokens`; its other keys are up to the stage."""
         self.metrics = MetricsFile(run.metrics, start)
+        keep_held_out(run)
         self.wandb = WandbLog(wandb, run)
-        self._start, self._steps = start, steps
+        run.update(ended=None, host=socket.gethostname(), wandb=self.wandb.place | {"mode": self.wandb.mode})
+        self._run, self._start, self._steps = run, start, steps
         self._bar: Progress | None = None
         self._last_line = -float("inf")
 
@@ -36,7 +51,7 @@ class Tracker:
         self.metrics.append(row)
         self.wandb.log(row)
         step = f"step {row['step']:>{len(str(self._steps))}}/{self._steps}"
-        parts = [f"loss {row['loss']:.3f}"]
+        parts = [f"{key} {form.format(row[key])}" for key, form in PROGRESS.items() if key in row]
         if "tokens_per_second" in row:
             parts.append(f"{short(row['tokens_per_second'])} tokens/s")
         if "mfu" in row:
@@ -48,11 +63,16 @@ class Tracker:
         elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES or row["step"] == self._steps:
             self._last_line = time.monotonic()
             say("  ".join([step, *parts]))
-        if "val_loss" in row:
-            say(f"{step}  validation loss {row['val_loss']:.3f}  bits per byte {row['val_bits_per_byte']:.3f}")
+        scores = [key for key in row if key.startswith("val_") and "/" not in key]
+        if scores:
+            say(f"{step}  validation " + "  ".join(f"{key[4:].replace('_', ' ')} {row[key]:.3f}" for key in scores))
 
     def close(self, error: BaseException | None) -> None:
         if self._bar is not None:
             self._bar.stop()
-        stopped = isinstance(error, Ended) and error.status > 128
-        self.wandb.close(failed=error is not None and not stopped)
+        stopped = isinstance(error, KeyboardInterrupt) or (isinstance(error, Ended) and error.status > 128)
+        state: State = "finished" if error is None else "stopped" if stopped else "failed"
+        if error is not None:
+            with suppress(UserError):  # a full disk may be the very error
+                self._run.update(ended=state)
+        self.wandb.close(state)

@@ -1,0 +1,10 @@
+# Set runs side by side: a table, and one HTML file that needs no network; or a figure or CSV for a paper.
+defaults:
+  - runs
+  - _self_
+
+out: null # a .html, .png, .svg, .pdf or .csv file; null: runs/compare.html under root
+baseline: null # the run that the others are set against; null: the first
+target: null # the loss that runs are timed to; null: the lowest that every finished run reached
+predict_flops: null # what the scaling fit predicts a loss for; null: ten times the largest run
+panels: [tokens, seconds, flops] # the x-axes of a figure

@@ -1,0 +1,7 @@
+# @package _global_
+# Does Muon beat AdamW when each has its best rate? A best rate at either end of the list calls for a wider list.
+hydra:
+  sweeper:
+    params:
+      optim: adamw,muon
+      optim.lr: 0.001,0.003,0.01,0.03,0.1

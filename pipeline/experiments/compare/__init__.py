@@ -1,0 +1,1 @@
+"""Runs side by side: the table, the statistics and the report."""
