@@ -39,6 +39,7 @@ def close_objects(schema: Schema) -> None:
             return
     for part in parts:
         if (named := part.get("properties")) and all(name in named for name in part.get("required", ())):
+            part.setdefault("type", "object")
             part.setdefault("additionalProperties", False)
 
 

@@ -152,7 +152,7 @@ def test_chat_takes_choices(folder):
     "schema",
     [
         {"properties": {"a": {}}, "required": ["b"]},
-        {"properties": {"a": {}}, "additionalProperties": True},
+        {"type": "object", "properties": {"a": {}}, "additionalProperties": True},
         {"properties": {"a": {}}, "minProperties": 2},
         {"required": ["b"], "anyOf": [{"properties": {"a": {}}}]},
         {"allOf": [{"$ref": "#/$defs/x"}, {"required": ["b"]}], "$defs": {"x": {"properties": {"a": {}}}}},
