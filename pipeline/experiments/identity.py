@@ -23,10 +23,11 @@ SUBMITTED = "submitted.json"  # the commit and diff of the copy that `submit` ma
 PACKAGES = ("gptpipe", "torch", "lightning", "tokenizers", "datasets", "hydra-core", "wandb")
 
 
-def code_digests() -> dict[str, str]:
+def code_digests(stage: str = "pretrain") -> dict[str, str]:
     """Of the code that decides what is learned. Comments, docstrings and layout do not count."""
     digests = {}
-    for file in sorted([*PIPELINE.glob("model/*.py"), *PIPELINE.glob("train/*.py")]):
+    packages = ("model", "train") if stage == "pretrain" else ("model", "train", "tune")
+    for file in sorted(file for package in packages for file in PIPELINE.glob(f"{package}/*.py")):
         tree = ast.parse(file.read_bytes())
         for node in ast.walk(tree):
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
@@ -60,7 +61,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 def claim(run: Run, existing: Existing, values: dict[str, Any], record: dict[str, Any]) -> None:
     """Make `run` the run that `record` describes: check the one that exists, or start it. Hold its lock."""
-    code = code_digests()
+    code = code_digests(record["stage"])
     if run.exists():
         old = run.record()
         edited = [file for file in {**old["code"], **code} if old["code"].get(file) != code.get(file)]
@@ -92,11 +93,17 @@ def _refusal(run: Run, values: dict[str, Any], record: dict[str, Any]) -> str:
     old = run.record()
     found = differences(old["identity"] | {"shards": None}, record["identity"] | {"shards": None})
     mend = "Choose a new name=, or existing=restart to move it aside"
-    if old["identity"]["shards"] != record["identity"]["shards"]:
+    if old["stage"] != record["stage"]:
+        found = [f"it was made by {old['stage']}"]
+    elif old["identity"]["shards"] != record["identity"]["shards"]:
         typed = differences(
-            *(flatten({key: each[key] for key in ("data", "tokenizer")}) for each in (run.config(), values))
+            *(
+                flatten({key: each.get(key) for key in ("data", "tokenizer", "model")})
+                for each in (run.config(), values)
+            )
         )
-        found = (typed or ["the text of data.source has changed"]) + found
-        shards = ",".join(str(run.root / folder) for folder in old["shards"])
-        mend += f"; data.source=[{shards}] is the text that it began with"
+        # Examples are also made anew for another context or template.
+        found = (typed or ["the text of data.source has changed"] * bool(old["shards"] or not found)) + found
+        if shards := ",".join(str(run.root / folder) for folder in old["shards"]):
+            mend += f"; data.source=[{shards}] is the text that it began with"
     return f"Run {run.name} exists and differs: {'; '.join(dict.fromkeys(found[:5]))}.\n{mend}."

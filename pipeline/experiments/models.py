@@ -6,20 +6,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from data_prep.artifacts import digest_of
+from data_prep.digests import content_digest
 from data_prep.errors import UserError, require
 from data_prep.files import read_json
 from data_prep.hub import download_model_files
+from data_prep.inputs import InputFile
 from data_prep.tokenizer import Tokenizer
 from pipeline.config import convert, suggestion
 from pipeline.experiments.checkpoints import Checkpoint, folder_for, saved_steps
 from pipeline.experiments.run import Run
-from pipeline.model.config import ModelConfig
+from pipeline.model.config import LoraConfig, ModelConfig
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from pipeline.model.gpt import GPT
 
 HUB_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 WEIGHT_INDEX = "model.safetensors.index.json"
+BASE = "base"  # in a tuning run's folder: the model that it started from
 
 
 @dataclass(frozen=True)
@@ -27,20 +33,56 @@ class ModelSource:
     folder: Path  # a model folder, or a checkpoint's when `step` is set
     run: Run | None
     step: int | None
+    hub_id: str | None = None
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.run.tokenizer if self.run and self.step is not None else self.folder
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.run.tokenizer if self.run and self.step is not None else self.folder)
+        return Tokenizer.load(self.tokenizer_folder)
 
     def end_ids(self, tokenizer: Tokenizer) -> set[int]:
         """Every id that ends a generated text."""
-        file = self.folder / "generation_config.json"
+        file = self.tokenizer_folder / "generation_config.json"
         named = read_json(file).get("eos_token_id") if file.exists() else None
         return {tokenizer.end_id, *([named] if isinstance(named, int) else named or ())}
 
-    def load(self) -> "GPT":
+    def files(self) -> list[Path]:
+        """Of a model folder: all that the model is made of, without its tokenizer."""
+        from pipeline.model.folder import BUNDLED, weight_files
+
+        others = ["config.json", "generation_config.json", WEIGHT_INDEX, *(f"{module}.py" for module in BUNDLED)]
+        return [*weight_files(self.folder), *(self.folder / name for name in others if (self.folder / name).exists())]
+
+    def digest(self, root: Path) -> str:
+        """Of the config and the weights, wherever they lie."""
+        if self.step is not None:
+            return digest_of(Checkpoint(self.folder).manifest["files"])
+        files = [file for file in self.files() if file.suffix != ".py"]
+        return content_digest([InputFile.at(file, file.stat().st_size) for file in files], root)
+
+    def config(self) -> ModelConfig:
+        from pipeline.model.folder import read_config
+
+        if self.step is None:
+            return read_config(self.folder)
+        return ModelConfig.from_plain(Checkpoint(self.folder).manifest["state"]["model"])
+
+    def require_kind(self, reward: bool) -> None:
+        name = self.hub_id or (self.run.name if self.run else self.folder)
+        if self.config().reward_head != reward:
+            raise UserError(
+                f"{name} is not a reward model. Train one with gptpipe reward."
+                if reward
+                else f"{name} is a reward model, which writes no text. It is for gptpipe reinforce reward.model=."
+            )
+
+    def load(self, reward: bool = False) -> "GPT":
         """In fp32 on the CPU, in evaluation mode."""
         from pipeline.model.folder import read_model
 
+        self.require_kind(reward)
         return read_model(self.folder) if self.step is None else checkpoint_model(Checkpoint(self.folder))
 
 
@@ -63,7 +105,7 @@ def find_model(name: str, root: Path) -> ModelSource:
     names = [run.name for run in Run.all(root)]
     unknown = f"model={name} is not a run under {root.absolute()}, a folder or a Hub id such as openai-community/gpt2."
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.startswith("runs/"):
-        return ModelSource(_download(name), None, None)
+        return ModelSource(_download(name), None, None, name)
     raise UserError(f"{unknown} {suggestion(base, names)}" if names else unknown)
 
 
@@ -85,14 +127,34 @@ def _run_at(folder: Path) -> Run | None:
     return Run(folder.parents[1], folder.name) if is_run else None
 
 
-def checkpoint_model(checkpoint: Checkpoint) -> "GPT":
+def trained_tensors(checkpoint: Checkpoint) -> dict[str, "Tensor"]:
+    """The weights that a checkpoint holds: all of them, or those that LoRA trains."""
     import torch
 
     from pipeline.model.folder import empty_model
+    from pipeline.model.lora import add_adapters
 
     checkpoint.verify()
-    model = empty_model(convert(ModelConfig, checkpoint.manifest["state"]["model"]))
-    weights = {name: torch.empty(like.shape) for name, like in model.state_dict().items()}
+    state = checkpoint.manifest["state"]
+    model = empty_model(ModelConfig.from_plain(state["model"]))
+    if state.get("lora"):
+        add_adapters(model, convert(LoraConfig, state["lora"]), torch.float32)
+    weights = {name: torch.empty(like.shape) for name, like in model.named_parameters() if like.requires_grad}
     checkpoint.read_into({f"model/{name}": (0, tensor) for name, tensor in weights.items()})
-    model.load_state_dict(weights, assign=True)
-    return model.eval()
+    return weights
+
+
+def checkpoint_model(checkpoint: Checkpoint) -> "GPT":
+    """Adapters are merged into the run's base model."""
+    from pipeline.model.folder import empty_model, filled_model, read_weights
+    from pipeline.model.lora import merged
+
+    weights, state = trained_tensors(checkpoint), checkpoint.manifest["state"]
+    config = ModelConfig.from_plain(state["model"])
+    if state.get("lora"):
+        adapted, scale = (
+            read_weights(checkpoint.path.parents[1] / BASE) | weights,
+            convert(LoraConfig, state["lora"]).scale,
+        )
+        weights = {name: merged(name, adapted, scale) for name in empty_model(config).state_dict()}
+    return filled_model(config, weights)

@@ -16,13 +16,22 @@ from pipeline.export.vocabulary import add_vocabulary
 from pipeline.model import stock
 from pipeline.model.config import ModelConfig
 from pipeline.model.gpt import GPT
+from pipeline.model.positions import frequencies, slowdown
 
-ARCHITECTURES = {"gpt2": gguf.MODEL_ARCH.GPT2, "llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3}
+ARCHITECTURES = {kind: gguf.MODEL_ARCH[kind.upper()] for kind in stock.FAMILIES}
 Q8 = gguf.GGMLQuantizationType.Q8_0
 
 
 def architecture(config: ModelConfig) -> str:
     kind = stock.model_type(config)
+    require(
+        kind != "qwen2" or config.heads * config.head_size == config.width,
+        "GGUF's qwen2 has no head size apart from the width. Use format=hf.",
+    )
+    require(
+        kind == "llama" or config.rotary_scaling is None,
+        f"GGUF has Llama 3's rotary scaling for llama alone, not for {kind}. Use format=hf.",
+    )
     if kind in ARCHITECTURES and config.activation in ("gelu", "swiglu"):
         return kind
     extras = [name for name, used in asdict(config.extras).items() if used]
@@ -53,6 +62,9 @@ def write_gguf(path: Path, name: str, model: GPT, tokenizer: Tokenizer, end_ids:
         if kind == "llama" and tensor_name.split(".")[-2] in ("attn_q", "attn_k"):
             tensor = _pairs_adjacent(tensor, config.head_size)
         writer.add_tensor(tensor_name, **_stored(tensor_name, tensor.contiguous(), bits))
+    if config.rotary_scaling is not None:
+        divisors = slowdown(frequencies(config, torch.device("cpu")), config.rotary_scaling)
+        writer.add_tensor("rope_freqs.weight", divisors.numpy())
     with atomic_file(path) as scratch:
         try:
             writer.write_header_to_file(Path(scratch.name))

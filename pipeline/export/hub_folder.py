@@ -16,13 +16,9 @@ def write_hub_folder(path: Path, name: str, source: ModelSource) -> None:
     model, tokenizer = source.load(), source.tokenizer()
     weights = {key: tensor.to(torch.bfloat16) for key, tensor in model.state_dict().items()}
     with atomic_folder(path) as folder:
-        write_model(folder, model.config, weights, tokenizer)
-        changes = {
-            "config.json": {"dtype": "bfloat16", "torch_dtype": "bfloat16"},
-            "generation_config.json": {"eos_token_id": sorted(source.end_ids(tokenizer))},
-        }
-        for file, fields in changes.items():
-            write_json(folder / file, read_json(folder / file) | fields)
+        write_model(folder, model.config, weights, tokenizer, source.end_ids(tokenizer))
+        fields = read_json(folder / "config.json")
+        write_json(folder / "config.json", fields | {"dtype": "bfloat16", "torch_dtype": "bfloat16"})
         if (source.folder / "README.md").exists():
             shutil.copyfile(source.folder / "README.md", folder / "README.md")
         else:

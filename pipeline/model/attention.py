@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .config import ModelConfig
 from .layers import Linear, Norm
-from .positions import Layout, rotate
+from .positions import Layout, Span, rotate
 
 GENERAL_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -20,9 +20,10 @@ class Attention(nn.Module):
         self.head_size = config.head_size
         self.dropout = config.dropout
         self.prefer_cudnn = False  # training turns it on for the GPUs on which it wins
-        self.query = Linear(config.width, config.heads * config.head_size, config.bias)
-        self.key = Linear(config.width, config.kv_heads * config.head_size, config.bias)
-        self.value = Linear(config.width, config.kv_heads * config.head_size, config.bias)
+        bias = config.bias or config.qkv_bias
+        self.query = Linear(config.width, config.heads * config.head_size, bias)
+        self.key = Linear(config.width, config.kv_heads * config.head_size, bias)
+        self.value = Linear(config.width, config.kv_heads * config.head_size, bias)
         self.output = Linear(config.heads * config.head_size, config.width, config.bias)
         self.query_norm = Norm(config, config.head_size) if config.qk_norm else nn.Identity()
         self.key_norm = Norm(config, config.head_size) if config.qk_norm else nn.Identity()
@@ -36,6 +37,8 @@ class Attention(nn.Module):
             v = v + extra_values.view(by_head)
         if layout.rotation is not None:
             q, k = rotate(q, *layout.rotation), rotate(k, *layout.rotation)
+        if layout.spans is not None:
+            return self.output(_by_span(q, k, v, layout.spans))
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if layout.cache is not None:
             k, v = layout.cache.extend(self, "keys", k), layout.cache.extend(self, "values", v)
@@ -75,6 +78,19 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         mask = mask[:, :, 0].unflatten(1, by_key)
     with sdpa_kernel(GENERAL_KERNELS) if q.is_cuda else nullcontext():
         return F.scaled_dot_product_attention(q[:, :, 0].unflatten(1, by_key), k, v, mask).reshape(q.shape)
+
+
+def _by_span(q: Tensor, k: Tensor, v: Tensor, spans: list[Span]) -> Tensor:
+    """Packed rows on a CPU, whose kernel skips nothing that a mask hides. q, k and v are (rows, time, heads, size)."""
+    flat = [each.flatten(0, 1) for each in (q, k, v)]
+    results = []
+    for span, *own in zip(spans, *(each.split([span.length for span in spans]) for each in flat), strict=True):
+        if span.keys is not None:
+            own[1:] = [each.index_select(0, span.keys) for each in flat[1:]]
+        query, key, value = (each.transpose(0, 1)[None] for each in own)
+        y = F.scaled_dot_product_attention(query, key, value, span.mask, is_causal=span.mask is None, enable_gqa=True)
+        results.append(y[0].transpose(0, 1))
+    return torch.cat(results).view(*q.shape[:2], -1)
 
 
 def _flex(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:

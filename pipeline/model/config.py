@@ -1,11 +1,12 @@
 """Everything that fixes a GPT's shape and arithmetic."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Positions = Literal["learned", "rotary", "alibi"]
 NormKind = Literal["layernorm", "rmsnorm"]
 Activation = Literal["gelu", "relu", "relu2", "swiglu"]
+LoraTarget = Literal["query", "key", "value", "output", "gate", "up", "down"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,16 @@ class Extras:
 
 
 NO_EXTRAS = Extras(token_mix=False, value_embeddings=False, embedding_skip=False, bigram_embeddings=False)
+
+
+@dataclass(frozen=True)
+class RotaryScaling:
+    """Llama 3's: waves that are long against the original context turn `factor` times more slowly."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
 
 
 @dataclass(frozen=True)
@@ -41,3 +52,30 @@ class ModelConfig:
     dropout: float
     tied_head: bool
     extras: Extras
+    # No `arch` key sets these: they come with a Hub model, or from the stage `reward`.
+    rotary_scaling: RotaryScaling | None = None
+    qkv_bias: bool = False  # Qwen2's: on queries, keys and values, whatever `bias` is
+    reward_head: bool = False  # one number for each token, in place of logits
+
+    @classmethod
+    def from_plain(cls, fields: dict[str, Any]) -> "ModelConfig":
+        scaling = fields.get("rotary_scaling")
+        nested = {"extras": Extras(**fields["extras"]), "rotary_scaling": scaling and RotaryScaling(**scaling)}
+        return cls(**fields | nested)
+
+    @property
+    def can_branch(self) -> bool:
+        """Whether sequences in a row can share their start: ALiBi and the extras count back in slots."""
+        return self.positions != "alibi" and self.extras == NO_EXTRAS
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int
+    alpha: float | Literal["auto"]
+    dropout: float
+    targets: tuple[LoraTarget, ...]
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha == "auto" else self.alpha / self.rank

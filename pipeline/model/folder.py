@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -38,34 +39,73 @@ def empty_model(config: ModelConfig) -> GPT:
         return GPT(config)
 
 
-def write_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer) -> None:
-    """Fill `folder`; the caller makes it appear atomically."""
+def write_model(
+    folder: Path,
+    config: ModelConfig,
+    weights: Mapping[str, Tensor],
+    tokenizer: Tokenizer,
+    end_ids: Collection[int] = (),
+) -> None:
+    """Fill `folder`; the caller makes it appear atomically. `end_ids` end a text, as the tokenizer's own does."""
     kind = stock.model_type(config)
-    ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+    ids: dict[str, Any] = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
     fields = stock.config_to_json(config) | ids | {"gptpipe_format_version": FORMAT_VERSION}
+    if config.reward_head:  # transformers scores the last token that is not this one
+        fields["pad_token_id"] = tokenizer.backend.token_to_id(tokenizer.named["pad_token"])
     generation = ids | {"pad_token_id": tokenizer.end_id} | ({"use_cache": False} if kind == stock.OWN_TYPE else {})
+    if set(end_ids) - {tokenizer.end_id}:
+        generation["eos_token_id"] = sorted({tokenizer.end_id, *end_ids})
     tokenizer.save(folder)
     (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
-    try:
-        save_file(stock.tensors_to_stock(weights, kind), folder / "model.safetensors", metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise UserError(f"Cannot write the weights in {folder}: {error}. Free some space and run again.") from error
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask
+    write_tensors(folder / "model.safetensors", stock.tensors_to_stock(weights, kind))
     if kind == stock.OWN_TYPE:
         for module in BUNDLED:
             shutil.copyfile(Path(__file__).with_name(f"{module}.py"), folder / f"{module}.py")
 
 
-def read_model(folder: Path) -> GPT:
-    """The model in fp32 on the CPU, in evaluation mode."""
+def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
     try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(
+            f"Cannot write the weights in {file.parent}: {error}. Free some space and run again."
+        ) from error
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
+def read_config(folder: Path) -> ModelConfig:
+    with _reading(folder):
         fields = json.loads((folder / "config.json").read_bytes())
         version = fields.get("gptpipe_format_version", FORMAT_VERSION)
         require(version <= FORMAT_VERSION, f"it has format version {version}. Upgrade gptpipe.")
-        model = empty_model(stock.config_from_json(fields))
-        stored = {name: tensor for file in _weight_files(folder) for name, tensor in load_file(file).items()}
-        weights = stock.tensors_from_stock(stored, model.state_dict(), fields["model_type"])
+        return stock.config_from_json(fields)
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """Under our names, in their stored dtype. They map the files, so only what is used of them is read."""
+    wanted = empty_model(read_config(folder)).state_dict()
+    with _reading(folder):
+        stored = {name: tensor for file in weight_files(folder) for name, tensor in load_file(file).items()}
+        kind = json.loads((folder / "config.json").read_bytes())["model_type"]
+        return stock.tensors_from_stock(stored, wanted, kind)
+
+
+def read_model(folder: Path) -> GPT:
+    """The model in fp32 on the CPU, in evaluation mode."""
+    return filled_model(read_config(folder), {name: tensor.float() for name, tensor in read_weights(folder).items()})
+
+
+def filled_model(config: ModelConfig, weights: Mapping[str, Tensor]) -> GPT:
+    model = empty_model(config)
+    model.load_state_dict(weights, assign=True)
+    return model.eval()
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except KeyError as error:
         raise UserError(f"Cannot load the model in {folder}: config.json lacks {error}.") from error
     except json.JSONDecodeError as error:
@@ -74,11 +114,9 @@ def read_model(folder: Path) -> GPT:
         raise UserError(f"Cannot load the model in {folder}: its weights are damaged ({error}).") from error
     except (UserError, FileNotFoundError) as error:
         raise UserError(f"Cannot load the model in {folder}: {error}") from error
-    model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
-    return model.eval()
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]

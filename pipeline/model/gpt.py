@@ -9,7 +9,7 @@ from .cache import Cache
 from .config import ModelConfig
 from .extras import BigramEmbedding, EmbeddingSkip, TokenMix, value_embedding
 from .layers import MLP, Linear, Norm
-from .loss import ChunkScorer, SummedLogprobs, score_chunk, target_logprobs
+from .loss import ChunkScorer, score_chunk, target_logprobs
 from .positions import Layout, lay_out
 
 
@@ -48,10 +48,13 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = Norm(config, config.width)
         # A tied head is no second parameter, so neither sharding nor reloading can untie it.
-        self.head = None if config.tied_head else Linear(config.width, config.vocab_size, bias=False)
+        headless = config.tied_head or config.reward_head
+        self.head = None if headless else Linear(config.width, config.vocab_size, bias=False)
+        self.reward_head = Linear(config.width, 1, bias=False) if config.reward_head else None
         # How to run is set from outside.
         self.compute_dtype: torch.dtype | None = None  # of activations; None follows the weights
         self.use_flex = False
+        self.use_spans = False
         self.score_chunk: ChunkScorer = score_chunk
         self.frozen_head: nn.Module | None = None  # the head in a layout for inference alone
 
@@ -62,7 +65,7 @@ class GPT(nn.Module):
     def hidden(self, tokens: Tensor, positions: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         """What the head reads, for `tokens` of shape (rows, time). `lay_out` explains `positions`."""
         dtype = self.compute_dtype or self.embedding.weight.dtype
-        layout = lay_out(self.config, tokens, positions, cache, dtype, self.use_flex)
+        layout = lay_out(self.config, tokens, positions, cache, dtype, self.use_flex, self.use_spans)
         x = self.embedding(tokens)
         if self.position_embedding is not None:
             x = x + self.position_embedding(layout.positions)
@@ -81,9 +84,21 @@ class GPT(nn.Module):
             return self.frozen_head(hidden)[..., : self.config.vocab_size].float()
         return F.linear(hidden, self.head_weight.to(hidden.dtype)).float()
 
-    def forward(self, tokens: Tensor, targets: Tensor, positions: Tensor | None = None, summed: bool = False) -> Tensor:
-        """The log-probability of each target, 0 for NO_TARGET; or, to train on, their sum."""
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor,
+        positions: Tensor | None = None,
+        slots: Tensor | None = None,
+        summed: bool = False,
+    ) -> Tensor:
+        """The log-probability of each target, 0 for NO_TARGET; or their sum, which is cheaper to train on.
+
+        With `slots`, only those tokens of the flattened rows have a target. A reward model gives its score for each.
+        """
         hidden = self.hidden(tokens, positions)
-        if summed:
-            return SummedLogprobs.apply(hidden, self.head_weight, targets, self.score_chunk)
-        return target_logprobs(hidden, self.head_weight, targets, self.score_chunk)
+        if slots is not None:
+            hidden = hidden.flatten(0, 1).index_select(0, slots)
+        if self.reward_head is not None:
+            return self.reward_head(hidden.float())[..., 0]
+        return target_logprobs(hidden, self.head_weight, targets, self.score_chunk, summed)

@@ -3,6 +3,8 @@
 This stands in for autocast, whose rules differ between devices and releases.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +15,27 @@ from .config import ModelConfig
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
+def frozen_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T, for a weight that needs no gradient."""
+    on_onednn = x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    if on_onednn and x.numel() and torch.backends.mkldnn.is_available():
+        return _OneDnnLinear.apply(x, weight)
+    return F.linear(x, weight)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    """In fp32 F.linear uses MKL, which on AMD's cores is up to twice as slow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return frozen_linear(gradient, ctx.saved_tensors[0].T), None
 
 
 class Norm(nn.Module):

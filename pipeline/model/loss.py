@@ -7,18 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .layers import frozen_linear
+
 NO_TARGET = -100
 VOCAB_MULTIPLE = 64  # tensor cores slow down severalfold on odd sizes such as GPT-2's 50,257
 MIN_CHUNK_ROWS = 512  # below this, reading the head's weight costs more than multiplying by it
 
-ChunkScorer = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Tensor | None]]
+ChunkScorer = Callable[[Tensor, Tensor, Tensor, int, bool, bool], tuple[Tensor, Tensor | None]]
 
 
 def score_chunk(
-    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, with_gradient: bool
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, with_gradient: bool, frozen: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Each target's log-probability (0 where there is none) and, if asked, its gradient by the logits."""
-    logits = F.linear(hidden, weight).float()
+    logits = (frozen_linear if frozen else F.linear)(hidden, weight).float()
     if vocab_size < len(weight):
         logits[:, vocab_size:] = -torch.inf
     counted = (targets != NO_TARGET)[:, None]
@@ -50,36 +52,88 @@ def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, li
     return padded, list(zip(hidden.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True))
 
 
-@torch.no_grad()
-def target_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, score: ChunkScorer) -> Tensor:
-    padded, chunks = _chunks(hidden, weight, targets)
-    return torch.cat([score(rows, padded, wanted, len(weight), False)[0] for rows, wanted in chunks]).view_as(targets)
+def target_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, score: ChunkScorer, summed: bool) -> Tensor:
+    """Differentiable, by whichever way computes the logits the fewest times."""
+    if not torch.is_grad_enabled():
+        logprobs = _scores(hidden, weight, targets, score)
+    elif not weight.requires_grad:
+        logprobs = _FrozenHeadLogprobs.apply(hidden, weight, targets, score)
+    else:
+        logprobs = (_SummedLogprobs if summed else _RecomputedLogprobs).apply(hidden, weight, targets, score)
+    return logprobs.sum() if summed else logprobs
 
 
-class SummedLogprobs(torch.autograd.Function):
-    """The sum of `target_logprobs`, differentiable.
+def _scores(hidden: Tensor, weight: Tensor, targets: Tensor, score: ChunkScorer) -> Tensor:
+    padded, chunks = _chunks(hidden.detach(), weight.detach(), targets)
+    scores = [score(rows, padded, wanted, len(weight), False, not weight.requires_grad)[0] for rows, wanted in chunks]
+    return torch.cat(scores).view_as(targets)
 
-    A sum's gradient is known up to a factor while each chunk's logits exist, so none is kept or computed twice.
-    """
+
+def _with_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, score: ChunkScorer, factors: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The log-probabilities, and the gradients of their sum, weighted by `factors`, by `hidden` and by `weight`."""
+    frozen = not weight.requires_grad
+    padded, chunks = _chunks(hidden.detach(), weight.detach(), targets)
+    weight_gradient = None if frozen else torch.zeros_like(padded, dtype=torch.float32)
+    hidden_gradients, logprobs, done = [], [], 0
+    for rows, wanted in chunks:
+        scores, gradient = score(rows, padded, wanted, len(weight), True, frozen)
+        assert gradient is not None
+        if factors is not None:
+            gradient.mul_(factors[done : (done := done + len(rows)), None])
+        logprobs.append(scores)
+        hidden_gradients.append(frozen_linear(gradient, padded.T) if frozen else gradient @ padded)
+        if weight_gradient is not None and rows.dtype == torch.float32:
+            weight_gradient.addmm_(gradient.T, rows)
+        elif weight_gradient is not None:
+            weight_gradient += gradient.T @ rows
+    return (
+        torch.cat(logprobs).view_as(targets),
+        torch.cat(hidden_gradients).view_as(hidden),
+        None if weight_gradient is None else weight_gradient[: len(weight)],
+    )
+
+
+class _SummedLogprobs(torch.autograd.Function):
+    """A sum's gradient is known up to a factor while each chunk's logits exist, so none is kept or computed twice."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, score: ChunkScorer) -> Tensor:
-        padded, chunks = _chunks(hidden.detach(), weight.detach(), targets)
-        weight_gradient = torch.zeros_like(padded, dtype=torch.float32)
-        hidden_gradients, logprobs = [], []
-        for rows, wanted in chunks:
-            scores, gradient = score(rows, padded, wanted, len(weight), True)
-            assert gradient is not None
-            logprobs.append(scores)
-            hidden_gradients.append(gradient @ padded)
-            if rows.dtype == torch.float32:
-                weight_gradient.addmm_(gradient.T, rows)
-            else:
-                weight_gradient += gradient.T @ rows
-        ctx.save_for_backward(torch.cat(hidden_gradients).view_as(hidden), weight_gradient[: len(weight)])
-        return torch.cat(logprobs).sum()
+        logprobs, *gradients = _with_gradients(hidden, weight, targets, score)
+        ctx.save_for_backward(*gradients)
+        return logprobs.sum()
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor, Tensor, None, None]:
         hidden_gradient, weight_gradient = ctx.saved_tensors
         return hidden_gradient * factor, weight_gradient * factor, None, None
+
+
+class _FrozenHeadLogprobs(torch.autograd.Function):
+    """Under a frozen head, so is each single token's."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, score: ChunkScorer) -> Tensor:
+        logprobs, hidden_gradient, _ = _with_gradients(hidden, weight, targets, score)
+        ctx.save_for_backward(hidden_gradient)
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, factors: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.saved_tensors[0] * factors[..., None], None, None, None
+
+
+class _RecomputedLogprobs(torch.autograd.Function):
+    """The head's own gradient needs each token's factor, so the backward pass makes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, score: ChunkScorer) -> Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        ctx.score = score
+        return _scores(hidden, weight, targets, score)
+
+    @staticmethod
+    def backward(ctx: Any, factors: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        hidden, weight, targets = ctx.saved_tensors
+        return *_with_gradients(hidden, weight, targets, ctx.score, factors.flatten())[1:], None, None

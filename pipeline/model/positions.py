@@ -1,16 +1,25 @@
 """Where each token stands and what it may see, worked out once per forward pass."""
 
 import math
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .cache import Cache
-from .config import ModelConfig
+from .config import ModelConfig, RotaryScaling
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
+
+
+class Span(NamedTuple):
+    """Slots whose positions count up, in rows laid end to end."""
+
+    length: int
+    keys: Tensor | None  # of a branch: the slots that it continues, then its own; None: it sees only itself
+    mask: Tensor | None  # of a branch
 
 
 class Layout(NamedTuple):
@@ -20,14 +29,22 @@ class Layout(NamedTuple):
     block_mask: "BlockMask | None"  # for FlexAttention, in place of `mask`
     slopes: Tensor | None  # ALiBi's, by head
     cache: Cache | None
+    spans: list[Span] | None = None  # in place of `mask`
 
 
 def lay_out(
-    config: ModelConfig, tokens: Tensor, positions: Tensor | None, cache: Cache | None, dtype: torch.dtype, flex: bool
+    config: ModelConfig,
+    tokens: Tensor,
+    positions: Tensor | None,
+    cache: Cache | None,
+    dtype: torch.dtype,
+    flex: bool,
+    spans: bool = False,
 ) -> Layout:
-    """A token at position p sees itself and the p slots before it.
+    """A token at position p sees itself and, for each position below p, the latest token that had it.
 
-    That one rule covers plain rows, packed examples (positions restart at 0) and left padding (position 0).
+    That one rule covers plain rows, packed examples (positions restart at 0), left padding (position 0) and branches:
+    with positions 0 1 2 3 2 3, two replies continue one prompt of two tokens. A cache holds no branches.
     """
     time, device = tokens.shape[1], tokens.device
     new, slots = (Cache(time) if cache is None else cache).slots(time, device)
@@ -37,31 +54,71 @@ def lay_out(
     if positions is None:
         positions = new[None]
     rotation = rotary_angles(config, positions) if config.positions == "rotary" else None
-    if masked and flex and cache is None:
-        return Layout(positions, rotation, None, _block_mask(positions.expand_as(tokens)), slopes, None)
-    mask = None
-    if masked:
-        distance = new[:, None] - slots
-        mask = (distance >= 0) & (distance <= positions[:, None, :, None])
-        if slopes is not None:
-            mask = torch.where(mask, -slopes[:, None, None] * distance, -torch.inf).to(dtype)
-    return Layout(positions, rotation, mask, None, slopes, cache)
+    layout = Layout(positions, rotation, None, None, slopes, cache)
+    if not masked:
+        return layout
+    if flex and cache is None:
+        return layout._replace(block_mask=_block_mask(positions.expand_as(tokens)))
+    if spans and cache is None and slopes is None:
+        return layout._replace(spans=_spans(positions.expand_as(tokens).flatten(), dtype))
+    distance, own = new[:, None] - slots, positions[:, None, :, None]
+    if cache is None:
+        mask = (distance >= 0) & (new[:, None] < _replaced(positions)[:, None, None]) & (own.mT <= own)
+    else:
+        mask = (distance >= 0) & (distance <= own)
+    if slopes is not None:
+        mask = torch.where(mask, -slopes[:, None, None] * distance, -torch.inf).to(dtype)
+    return layout._replace(mask=mask)
+
+
+def _replaced(positions: Tensor) -> Tensor:
+    """For each slot, the next one with the same position; the row's length if there is none."""
+    ordered, order = positions.sort(dim=1, stable=True)
+    following = torch.where(ordered[:, 1:] == ordered[:, :-1], order[:, 1:], positions.shape[1])
+    return torch.full_like(order, positions.shape[1]).scatter(1, order[:, :-1], following)
 
 
 def _block_mask(positions: Tensor) -> "BlockMask":
     from torch.nn.attention.flex_attention import create_block_mask
 
+    replaced = _replaced(positions)
+
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query - key <= positions[row, query])
+        return (key <= query) & (query < replaced[row, key]) & (positions[row, key] <= positions[row, query])
 
     rows, time = positions.shape
     return create_block_mask(sees, rows, None, time, time, device=positions.device)
 
 
+def _spans(positions: Tensor, dtype: torch.dtype) -> list[Span]:
+    starts = ((positions.diff() != 1).nonzero()[:, 0] + 1).tolist()
+    spans, seen = [], torch.arange(0)
+    for start, end in pairwise([0, *starts, len(positions)]):
+        shared = int(positions[start])
+        seen = torch.cat([seen[:shared], torch.arange(start, end)])
+        mask = torch.full((end - start, len(seen)), -torch.inf, dtype=dtype).triu_(shared + 1) if shared else None
+        spans.append(Span(end - start, seen if shared else None, mask))
+    return spans
+
+
 def rotary_angles(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
-    pairs = torch.arange(0, config.head_size, 2, dtype=torch.float32, device=positions.device)
-    angles = positions[..., None, None].float() * (1 / config.rotary_base ** (pairs / config.head_size))
+    rates = frequencies(config, positions.device)
+    if config.rotary_scaling is not None:
+        rates = rates / slowdown(rates, config.rotary_scaling)
+    angles = positions[..., None, None].float() * rates
     return angles.cos(), angles.sin()
+
+
+def frequencies(config: ModelConfig, device: torch.device) -> Tensor:
+    pairs = torch.arange(0, config.head_size, 2, dtype=torch.float32, device=device)
+    return 1 / config.rotary_base ** (pairs / config.head_size)
+
+
+def slowdown(rates: Tensor, scaling: RotaryScaling) -> Tensor:
+    """What each rotary frequency is divided by: 1 for short waves, `factor` for long ones, and a blend between."""
+    turns = scaling.original_max_position_embeddings * rates / (2 * math.pi)
+    kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    return 1 / (kept + (1 - kept) / scaling.factor)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Our config and tensor names to and from those of transformers' GPT-2, Llama and Qwen3."""
+"""Our config and tensor names to and from those of transformers' GPT-2, Llama, Qwen2 and Qwen3."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -10,18 +10,20 @@ from torch import Tensor
 
 from data_prep.errors import UserError, require
 
-from .config import NO_EXTRAS, Extras, ModelConfig
+from .config import NO_EXTRAS, ModelConfig, RotaryScaling
 
 OWN_TYPE = "gptpipe"
-CLASSES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+FAMILIES = {"gpt2": "GPT2", "llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+CLASSIFIER = "ForSequenceClassification"
 GPT2_ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "relu2": "relu2"}
 
-# Our module: (its name in GPT-2, in Llama and Qwen3). GPT-2 joins three of ours in `c_attn`.
+# Our module: (its name in GPT-2, in Llama and Qwen). GPT-2 joins three of ours in `c_attn`.
 MODULES = {
     "embedding": ("transformer.wte", "model.embed_tokens"),
     "position_embedding": ("transformer.wpe", None),
     "norm": ("transformer.ln_f", "model.norm"),
     "head": ("lm_head", "lm_head"),
+    "reward_head": ("score", "score"),
     "attention_norm": ("ln_1", "input_layernorm"),
     "attention.query": ("attn.c_attn", "self_attn.q_proj"),
     "attention.key": ("attn.c_attn", "self_attn.k_proj"),
@@ -56,6 +58,8 @@ def model_type(config: ModelConfig) -> str:
     if (config.positions, config.norm, config.bias, config.qk_norm) == ("learned", "layernorm", True, False):
         return "gpt2" if config.activation != "swiglu" and config.kv_heads == config.heads else OWN_TYPE
     if (config.positions, config.norm, config.activation) == ("rotary", "rmsnorm", "swiglu"):
+        if config.qkv_bias:
+            return OWN_TYPE if config.bias or config.qk_norm else "qwen2"
         return "llama" if not config.qk_norm else OWN_TYPE if config.bias else "qwen3"
     return OWN_TYPE
 
@@ -63,19 +67,22 @@ def model_type(config: ModelConfig) -> str:
 def config_to_json(config: ModelConfig) -> dict[str, Any]:
     kind = model_type(config)
     shared = {"model_type": kind, "vocab_size": config.vocab_size, "dtype": "float32", "torch_dtype": "float32"}
+    task = CLASSIFIER if config.reward_head else "LMHeadModel" if kind == "gpt2" else "ForCausalLM"
+    shared["architectures"] = [FAMILIES.get(kind, "Gptpipe") + task]
+    if config.reward_head:
+        shared |= {"id2label": {"0": "reward"}, "label2id": {"reward": 0}}
     if kind == OWN_TYPE:
         return shared | {
-            "architectures": ["GptpipeForCausalLM"],
             "auto_map": {
                 "AutoConfig": "modeling_gptpipe.GptpipeConfig",
-                "AutoModelForCausalLM": "modeling_gptpipe.GptpipeForCausalLM",
+                f"AutoModel{task}": f"modeling_gptpipe.Gptpipe{task}",
             },
             "max_position_embeddings": config.context,
             "num_hidden_layers": config.layers,
             "hidden_size": config.width,
             "gpt": asdict(config),
         }
-    shared |= {"architectures": [CLASSES[kind]], "tie_word_embeddings": config.tied_head}
+    shared["tie_word_embeddings"] = config.tied_head
     if kind == "gpt2":
         return shared | {
             "n_positions": config.context,
@@ -87,6 +94,9 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
             "layer_norm_epsilon": config.norm_eps,
             **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), config.dropout),
         }
+    scaling = config.rotary_scaling and {"rope_type": "llama3", **asdict(config.rotary_scaling)}
+    if scaling:  # transformers 5 lets this key of transformers 4 replace its own, so it holds the base too
+        shared["rope_scaling"] = scaling | {"rope_theta": config.rotary_base}
     return shared | {
         "max_position_embeddings": config.context,
         "num_hidden_layers": config.layers,
@@ -101,19 +111,20 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
         "mlp_bias": config.bias,
         "attention_dropout": config.dropout,
         "rope_theta": config.rotary_base,  # read by transformers 4
-        "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary_base},  # read by transformers 5
+        "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": config.rotary_base},  # and by 5
     }
 
 
 def config_from_json(fields: Mapping[str, Any]) -> ModelConfig:
     kind = fields.get("model_type")
     if kind == OWN_TYPE:
-        return ModelConfig(**fields["gpt"] | {"extras": Extras(**fields["gpt"]["extras"])})
-    require(kind in CLASSES, f"its model_type is {kind!r}; supported are {', '.join(CLASSES)}.")
+        return ModelConfig.from_plain(fields["gpt"])
+    require(kind in FAMILIES, f"its model_type is {kind!r}; supported are {', '.join(FAMILIES)}.")
     for field, followed in FIXED_FIELDS.items():
         if fields.get(field, followed) != followed:
             raise _unsupported(field, fields[field])
-    return _gpt2_config(fields) if kind == "gpt2" else _llama_config(fields)
+    config = _gpt2_config(fields) if kind == "gpt2" else _llama_config(fields)
+    return replace(config, reward_head=any(name.endswith(CLASSIFIER) for name in fields.get("architectures") or ()))
 
 
 def _unsupported(field: str, value: object) -> UserError:
@@ -150,14 +161,17 @@ def _llama_config(fields: Mapping[str, Any]) -> ModelConfig:
     qwen = fields["model_type"] == "qwen3"
     rope = {"rope_theta": fields.get("rope_theta", 10_000.0)} | (fields.get("rope_parameters") or {})
     rope |= fields.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default" or rope.get("partial_rotary_factor", 1) != 1:
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type not in ("default", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
         raise _unsupported("rope_scaling", rope)
+    scaling = RotaryScaling(*map(rope.__getitem__, RotaryScaling.__annotations__)) if rope_type == "llama3" else None
     if fields.get("hidden_act", "silu") != "silu":
         raise _unsupported("hidden_act", fields["hidden_act"])
     if set(fields.get("layer_types") or ()) - {"full_attention"}:
         raise _unsupported("layer_types", sorted(set(fields["layer_types"])))
-    bias = fields.get("attention_bias", False)
-    if bias != fields.get("mlp_bias", False):
+    qkv_bias = fields["model_type"] == "qwen2"  # whose class has no field for biases
+    bias = not qkv_bias and fields.get("attention_bias", False)
+    if not qkv_bias and bias != fields.get("mlp_bias", False):
         raise _unsupported("attention_bias", f"{bias} with mlp_bias={not bias}")
     heads = fields["num_attention_heads"]
     return ModelConfig(
@@ -179,6 +193,8 @@ def _llama_config(fields: Mapping[str, Any]) -> ModelConfig:
         dropout=fields.get("attention_dropout", 0.0),
         tied_head=fields.get("tie_word_embeddings", False),
         extras=NO_EXTRAS,
+        rotary_scaling=scaling,
+        qkv_bias=qkv_bias,
     )
 
 
@@ -208,7 +224,7 @@ def tensors_to_stock(ours: Mapping[str, Tensor], kind: str) -> dict[str, Tensor]
 def tensors_from_stock(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], kind: str) -> dict[str, Tensor]:
     """The stored tensor for each of `wanted`, as a view where the layouts differ."""
     if kind == "gpt2":  # the first GPT-2 files hold the bare transformer
-        stored = {name if name.startswith(("transformer.", "lm_head")) else f"transformer.{name}": tensor
+        stored = {name if name.startswith(("transformer.", "lm_head", "score")) else f"transformer.{name}": tensor
                   for name, tensor in stored.items()}  # fmt: skip
     ours = {}
     for name, like in wanted.items():

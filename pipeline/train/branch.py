@@ -29,7 +29,12 @@ class Origin:
             raise UserError(f"from={spelled} must name a run and one of its checkpoints, as NAME@STEP.")
         names = [run.name for run in Run.all(root)]
         require(match[1] in names, f"There is no run {match[1]} under {root.absolute()}. {suggestion(match[1], names)}")
-        return cls(Run(root, match[1]), int(match[2]))
+        run = Run(root, match[1])
+        stage = run.record()["stage"]
+        require(
+            stage == "pretrain", f"from= branches a pretraining run. To go on from this one: {stage} model={spelled}"
+        )
+        return cls(run, int(match[2]))
 
 
 def branched(

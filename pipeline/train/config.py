@@ -9,15 +9,13 @@ Auto = Literal["auto"]
 
 
 @dataclass(frozen=True)
-class TrainConfig:
+class StepsConfig:
+    """What the `train` keys of all stages have in common."""
+
     tokens: int | Auto
-    max_repeats: float
     batch_tokens: int | Auto
-    context: int
-    skip_batches: int
     micro_batch: int | Auto
     val_steps: int | Auto
-    val_tokens: int | Auto
     checkpoint_steps: int | None
     checkpoint_minutes: float | None
     keep_checkpoints: int
@@ -26,6 +24,21 @@ class TrainConfig:
         for key in (field.name for field in fields(self) if field.name != "skip_batches"):
             value = getattr(self, key)
             require(value in (None, "auto") or value > 0, f"train.{key} must be positive, not {value}.")
+
+
+def val_sample_tokens(asked: int | Auto, train_tokens: int) -> int:
+    return min(max(train_tokens // 200, 2**16), 2**22) if asked == "auto" else asked
+
+
+@dataclass(frozen=True)
+class TrainConfig(StepsConfig):
+    max_repeats: float
+    context: int
+    skip_batches: int
+    val_tokens: int | Auto
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.skip_batches >= 0, "train.skip_batches cannot be negative.")
         if self.batch_tokens != "auto":
             require(

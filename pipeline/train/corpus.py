@@ -39,4 +39,4 @@ def same_text(run: Run, config: PretrainConfig) -> bool:
         data = {key: value for key, value in values["data"].items() if key not in NOT_IN_SHARDS}
         return data, values["data"]["weights"] is None, values.get("tokenizer")
 
-    return text_keys(run.config()) == text_keys(plain(config))
+    return run.record()["stage"] == "pretrain" and text_keys(run.config()) == text_keys(plain(config))

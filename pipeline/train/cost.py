@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.model.config import ModelConfig
+from pipeline.model.config import LoraConfig, ModelConfig
 from pipeline.model.folder import empty_model
+from pipeline.model.lora import add_adapters
 from pipeline.model.loss import chunk_rows
 from pipeline.train.schedule import Schedule
 
@@ -51,13 +52,18 @@ class Cost:
     parameters: int
     block_parameters: int
     matrices: Counter[torch.Size]  # the blocks' linear layers, by shape
+    span: int  # the tokens in a sequence
+    adapters: int  # LoRA's parameters; with any, all the others are frozen
 
     @classmethod
-    def of(cls, config: ModelConfig) -> "Cost":
+    def of(cls, config: ModelConfig, span: int | None = None, lora: LoraConfig | None = None) -> "Cost":
         model = empty_model(config)
         matrices = Counter(m.weight.shape for m in model.blocks.modules() if isinstance(m, torch.nn.Linear))
         whole, blocks = (sum(weight.numel() for weight in part.parameters()) for part in (model, model.blocks))
-        return cls(config, whole, blocks, matrices)
+        if lora is not None:
+            add_adapters(model, lora, torch.float32)
+        adapters = sum(weight.numel() for weight in model.parameters()) - whole
+        return cls(config, whole, blocks, matrices, span or config.context, adapters)
 
     @property
     def matrix_parameters(self) -> int:
@@ -65,14 +71,15 @@ class Cost:
 
     @property
     def head_parameters(self) -> int:
-        return self.config.vocab_size * self.config.width
+        return (1 if self.config.reward_head else self.config.vocab_size) * self.config.width
 
     @property
     def flops_per_token(self) -> int:
-        """Forward and backward: 6 for each matrix weight, the head included, plus attention."""
+        """Forward and backward: 6 for each matrix weight, the head included (4 if it is frozen), plus attention."""
         config = self.config
-        attention = 12 * config.layers * config.heads * config.head_size * config.context
-        return 6 * (self.matrix_parameters + self.head_parameters) + attention
+        attention = 12 * config.layers * config.heads * config.head_size * self.span
+        each = 4 if self.adapters else 6
+        return each * (self.matrix_parameters + self.head_parameters) + 6 * self.adapters + attention
 
     @property
     def kv_cache_bytes(self) -> int:
@@ -97,9 +104,11 @@ class Memory:
     def passes(self, tuning: Tuning) -> int:
         return math.ceil(self.schedule.rows / (self.ranks * tuning.micro_batch))
 
-    def state(self, shards: int) -> int:
-        """Weights, gradients and optimizer state, all fp32."""
+    def state(self, shards: int, dtype: torch.dtype = torch.float32) -> int:
+        """Weights, gradients and optimizer state: all fp32, but frozen weights in `dtype`."""
         cost = self.cost
+        if cost.adapters:
+            return (dtype.itemsize * cost.parameters + 16 * cost.adapters) // shards
         in_adam = cost.parameters - self._muon * cost.matrix_parameters
         return 4 * (2 * (cost.parameters + in_adam) // shards + sum(self._muon_stacks(shards)))
 
@@ -109,6 +118,9 @@ class Memory:
         block, outer = cost.block_parameters // cost.config.layers, cost.parameters - cost.block_parameters
         kept, working = self._activations(tuning)
         loss, head_gradient = self._loss(tuning), 4 * cost.head_parameters
+        if cost.adapters:
+            gathered = sharded * size * (outer + 2 * block)
+            return self.state(tuning.shards, tuning.dtype) + gathered + kept + max(loss, working)
         if sharded:
             # The embeddings and head stay gathered. Blocks are gathered one ahead, and their gradients reduced in fp32.
             moments = [
@@ -163,15 +175,15 @@ class Memory:
             block += 12 * config.heads * config.context
         kept = config.layers * (size * config.width if tuning.recompute else block) + (norm_size + size) * config.width
         working = tuning.recompute * block + size * (2 * config.mlp_width + config.width)
-        tokens = tuning.micro_batch * config.context
+        tokens = tuning.micro_batch * self.schedule.context
         return tokens * kept, tokens * working
 
     def _loss(self, tuning: Tuning) -> int:
         """One chunk's logits and their gradient, and the gradients of the head and of its input."""
         config, size = self.cost.config, tuning.dtype.itemsize
-        tokens, rows = tuning.micro_batch * config.context, chunk_rows(config.vocab_size, self.on_gpu)
+        tokens, rows = tuning.micro_batch * self.schedule.context, chunk_rows(config.vocab_size, self.on_gpu)
         earlier_gradient = size * (tokens > rows)
         logits = min(tokens, rows) * config.vocab_size * ((2 * size if tuning.compiled else 8) + earlier_gradient)
-        head = self.cost.head_parameters
+        head = 0 if self.cost.adapters else self.cost.head_parameters
         rounded = (size < 4 and tuning.shards == 1) * size * head
         return max(logits + 4 * head + rounded, 8 * head) + size * tokens * config.width

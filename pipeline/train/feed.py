@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,10 +17,16 @@ from pipeline.train.batches import TextBatches
 
 class Batch(NamedTuple):
     step: int
-    tokens: Tensor  # (passes, rows, context)
-    targets: Tensor
-    target_count: int  # over all ranks
-    waited: float  # seconds that training stood still for it
+    tokens: Any  # for each pass, a tensor of (rows, time)
+    targets: Any
+    target_count: int  # what the loss is a mean over, on all ranks together: tokens, or pairs
+    size: int  # tokens on all ranks together, without padding
+    packings: Sequence[Any] = ()  # for each pass of packed examples
+    waited: float = 0.0  # seconds that training stood still for it
+
+    def passes(self) -> list[tuple[Any, ...]]:
+        """Each is what an objective takes after the model."""
+        return list(zip(self.tokens, self.targets, *[self.packings] * bool(self.packings), strict=True))
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,13 @@ class Share:
         return tokens, targets
 
 
+class Batches(Protocol):
+    def read(self, step: int, share: Share, pin: bool) -> Batch: ...
+
+
 @dataclass
 class Feed:
-    batches: TextBatches
+    batches: TextBatches | Batches
     share: Share
     steps: range
     device: torch.device
@@ -60,18 +70,22 @@ class Feed:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def _read(self, step: int) -> tuple[Tensor, Tensor]:
+    def _read(self, step: int) -> Batch:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(self.device)  # or this thread's pinning opens a context on GPU 0
-        return self.share.in_passes(self.batches.windows(step, self.share.rows), pin=on_gpu)
+        if not isinstance(self.batches, TextBatches):
+            return self.batches.read(step, self.share, on_gpu)
+        tokens, targets = self.share.in_passes(self.batches.windows(step, self.share.rows), on_gpu)
+        size = self.share.total * self.batches.context
+        return Batch(step, tokens, targets, size, size)
 
     def __iter__(self) -> Iterator[Batch]:
         with ThreadPoolExecutor(1) as reader:
             ahead = reader.submit(self._read, self.steps.start)
             for step in self.steps:
                 asked = time.perf_counter()
-                tokens, targets = ahead.result()
+                batch = ahead.result()
                 waited = time.perf_counter() - asked
                 ahead = reader.submit(self._read, step + 1)
-                yield Batch(step, tokens, targets, self.share.total * self.batches.context, waited)
+                yield batch._replace(waited=waited)

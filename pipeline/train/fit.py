@@ -1,27 +1,27 @@
 """One rank's part in a run: claim the folder, resume or start, train, and leave a model."""
 
+import gc
 import math
 import shutil
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from data_prep.errors import require
-from data_prep.files import atomic_file, atomic_folder, write_text
-from data_prep.tokenizer import Tokenizer
+from data_prep.files import atomic_file, atomic_folder, write_json, write_text
 from pipeline.console import say
 from pipeline.experiments.checkpoints import Checkpoint, folder_for
 from pipeline.experiments.identity import claim
-from pipeline.experiments.models import checkpoint_model, find_model
+from pipeline.experiments.models import BASE, checkpoint_model, find_model, trained_tensors
 from pipeline.experiments.summary import model_card
 from pipeline.experiments.tracker import Tracker
-from pipeline.generate.sample import sample_text
+from pipeline.model.adapter_folder import write_adapter
 from pipeline.model.folder import write_model
 from pipeline.ranks import signals
 from pipeline.ranks.group import Group
 from pipeline.train.job import Job
 from pipeline.train.saver import newest_whole
-
-SAMPLE_TOKENS = 128
 
 
 def fit(job: Job, group: Group) -> dict[str, Any] | None:
@@ -40,7 +40,7 @@ def fit(job: Job, group: Group) -> dict[str, Any] | None:
             from pipeline.train.steps import train_steps  # Lightning takes seconds, which a finished run need not pay
 
             train_steps(job, group, checkpoint, stop, tracker)
-        return group.on_lead(lambda: _finish(job, tracker) if tracker else None)
+        return group.on_lead(lambda: _finish(job, group.device))
 
 
 def _open(job: Job, held: ExitStack) -> dict[str, Any] | None:
@@ -59,7 +59,10 @@ def _open(job: Job, held: ExitStack) -> dict[str, Any] | None:
     (run.checkpoints / ".probe").rmdir()
     if not run.tokenizer.exists():
         with atomic_folder(run.tokenizer) as folder:
-            Tokenizer.load(job.corpus.tokenizer).save(folder)
+            job.tokenizer.save(folder)
+            write_json(folder / "generation_config.json", {"eos_token_id": job.end_ids})
+    if job.base is not None and not (run.path / BASE).exists():
+        job.base.pin(run.path / BASE)
     return None
 
 
@@ -78,28 +81,39 @@ def _copy_origin(job: Job) -> Checkpoint:
     return Checkpoint(copy)
 
 
-def _finish(job: Job, tracker: Tracker) -> dict[str, Any]:
+def _finish(job: Job, device: torch.device) -> dict[str, Any]:
     """Made from the last checkpoint, so it needs no other rank and can be repeated after a kill."""
-    run, schedule = job.run, job.schedule
-    checkpoint = Checkpoint(folder_for(run.checkpoints, schedule.steps))
-    state = checkpoint.manifest["state"]
-    model, tokenizer = checkpoint_model(checkpoint), Tokenizer.load(run.tokenizer)
-    result = {
-        "steps": schedule.steps,
-        "tokens": schedule.tokens,
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-        **state["validation"],
-        "val_perplexity": math.exp(min(state["validation"]["val_loss"], 700)),
-        **state["speed"],
-        "sample": sample_text(model, tokenizer, SAMPLE_TOKENS, job.seed),
-    }
-    with atomic_folder(run.model) as folder:
-        write_model(folder, job.model, model.state_dict(), tokenizer)
-        write_text(folder / "README.md", model_card(run.name, job.model, result))
-    tracker.wandb.summarize(result)
-    run.update(result=result)
+    gc.collect()  # Lightning's cycles hold the trained model
+    scores = _write_folders(job)
+    job.run.update(result=scores | job.task.conclude(job, device))
     return _result(job)
 
 
+def _write_folders(job: Job) -> dict[str, Any]:
+    run, schedule = job.run, job.schedule
+    checkpoint = Checkpoint(folder_for(run.checkpoints, schedule.steps))
+    state, model = checkpoint.manifest["state"], checkpoint_model(checkpoint)
+    result = {
+        "steps": schedule.steps,
+        "tokens": state["pace"]["tokens"],
+        "parameters": sum(weight.numel() for weight in model.parameters()),
+        **state["validation"],
+        **{f"{key}_before": value for key, value in run.record().get("before", {}).items()},
+        **state["speed"],
+    }
+    if "val_bits_per_byte" in result:
+        result["val_perplexity"] = math.exp(min(result["val_loss"], 700))
+    hub_id = None if job.base is None else job.base.source.hub_id
+    if job.lora is not None:
+        with atomic_folder(run.path / "adapter") as folder:
+            write_adapter(folder, job.model, job.lora, trained_tensors(checkpoint), hub_id or str(run.path / BASE))
+            job.tokenizer.save(folder)
+    with atomic_folder(run.model) as folder:
+        write_model(folder, job.model, model.state_dict(), job.tokenizer, job.end_ids)
+        write_text(folder / "README.md", model_card(run.name, job.record["stage"], hub_id, job.model, result))
+    return result
+
+
 def _result(job: Job) -> dict[str, Any]:
-    return {"name": job.run.name, "model": str(job.run.model), **job.run.record()["result"]}
+    adapter = {} if job.base is None else {"adapter": job.lora and str(job.run.path / "adapter")}
+    return {"name": job.run.name, "model": str(job.run.model), **adapter, **job.run.record()["result"]}

@@ -1,17 +1,20 @@
 """A run with every `auto` that affects learning worked out: all that a rank needs to train it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from data_prep.shards import Corpus
+from data_prep.tokenizer import Tokenizer
 from pipeline.experiments.identity import Existing
 from pipeline.experiments.run import Run
 from pipeline.experiments.wandb_log import WandbConfig
 from pipeline.hardware import HardwareConfig
-from pipeline.model.config import ModelConfig
-from pipeline.train.batches import Mixture
-from pipeline.train.config import TrainConfig
+from pipeline.model.config import LoraConfig, ModelConfig
+from pipeline.train.config import StepsConfig
 from pipeline.train.schedule import Schedule
+
+if TYPE_CHECKING:
+    from pipeline.train.base import Base
+    from pipeline.train.task import Task
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,17 @@ class Job:
     values: dict[str, Any]  # for config.yaml
     record: dict[str, Any]  # for run.json; holds the identity
     model: ModelConfig
-    corpus: Corpus
+    tokenizer: Tokenizer
+    end_ids: tuple[int, ...]
+    task: "Task"
     schedule: Schedule
-    mixture: Mixture
     seed: int
+    base: "Base | None"  # the model to tune; None in pretraining
     origin: str | None  # NAME@STEP, where a branch starts
-    train: TrainConfig
+    train: StepsConfig
     hardware: HardwareConfig
     wandb: WandbConfig
 
     @property
-    def val_tokens(self) -> int:
-        asked = self.train.val_tokens
-        return min(max(self.schedule.tokens // 200, 2**16), 2**22) if asked == "auto" else asked
+    def lora(self) -> LoraConfig | None:
+        return None if self.base is None else self.base.lora

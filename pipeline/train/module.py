@@ -23,6 +23,7 @@ class TrainingModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.model, self.objective, self.optimizer, self.group, self.seed = model, objective, optimizer, group, seed
+        self.drops = any(module.p for module in model.modules() if isinstance(module, torch.nn.Dropout))
 
     def configure_model(self) -> None:
         """The model arrives sharded and filled; Lightning's FSDP2 strategy only asks that this hook exist."""
@@ -31,22 +32,23 @@ class TrainingModule(LightningModule):
         return self.optimizer
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
-        if self.model.config.dropout:  # masks follow from the step, so a resumed run needs no saved generator
+        if self.drops:  # masks follow from the step, so a resumed run needs no saved generator
             torch.manual_seed(
                 int(np.random.SeedSequence([self.seed, batch.step, self.group.rank]).generate_state(1)[0])
             )
-        loss = torch.zeros((), device=self.group.device)
-        for index, (tokens, targets) in enumerate(zip(batch.tokens, batch.targets, strict=True), 1):
-            with self._gradient_sync(last=index == len(batch.tokens)):
-                share = self.objective(self.model, tokens, targets) / batch.target_count
-                self.manual_backward(share * self.group.size)  # DDP and FSDP average over ranks; shares add up
-            loss += share.detach()
+        means: dict[str, Tensor] = {}
+        passes = batch.passes()
+        for index, inputs in enumerate(passes, 1):
+            with self._gradient_sync(last=index == len(passes)):
+                shares = {key: total / batch.target_count for key, total in self.objective(self.model, *inputs).items()}
+                self.manual_backward(shares["loss"] * self.group.size)  # DDP and FSDP average over ranks; shares add up
+            means = {key: share.detach().float() + means.get(key, 0) for key, share in shares.items()}
             self.group.progress()
         norm = self._clip()
         optimizer: Any = self.optimizers()
         optimizer.step()
         optimizer.zero_grad()
-        return {"loss": loss, "grad_norm": norm}
+        return means | {"grad_norm": norm / self.group.size}  # each is summed over the ranks
 
     def _gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
         """DDP syncs on the last pass only. FSDP reduces on each, or every rank would hold whole gradients."""

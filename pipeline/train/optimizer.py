@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 from pipeline.experiments.checkpoints import Pieces
 from pipeline.model.gpt import GPT
 from pipeline.train import muon
-from pipeline.train.parallel import first_row, local
+from pipeline.train.parallel import first_row, local, trained_weights
 from pipeline.train.schedule import Schedule
 
 # A rare token's gradient is far below Adam's usual epsilon. A key's bias has no gradient but rounding noise.
@@ -20,6 +20,8 @@ TABLE_EPSILON, EPSILON = 1e-10, 1e-8
 
 def role(name: str, tied_head: bool) -> str:
     module, kind = name.split(".")[-2:]
+    if kind.startswith("lora_"):
+        return "matrix"
     if kind != "weight" or module.endswith("norm"):
         return "gain"
     if module == "head" or (tied_head and module in ("embedding", "position_embedding")):
@@ -36,7 +38,7 @@ class Optimizer(torch.optim.Optimizer):
         optim = schedule.optim
         peaks = {"matrix": optim.lr, "embedding": optim.embedding_lr, "head": optim.head_lr, "gain": optim.gain_lr}
         roles: dict[str, dict[str, Tensor]] = {}
-        for name, weight in model.named_parameters():
+        for name, weight in trained_weights(model).items():
             roles.setdefault(role(name, model.config.tied_head), {})[name] = weight
         groups = [{"params": list(named.items()), "role": key, "peak": peaks[key]} for key, named in roles.items()]
         super().__init__(groups, {})

@@ -15,7 +15,7 @@ from pipeline.exits import DIVERGED
 from pipeline.experiments.tracker import Tracker
 from pipeline.ranks.group import Group
 from pipeline.ranks.signals import STOP_SIGNALS, StopRequest
-from pipeline.train.config import TrainConfig
+from pipeline.train.config import StepsConfig
 from pipeline.train.feed import Batch
 from pipeline.train.readout import Moment, Readout, peak_memory
 from pipeline.train.saver import Saver, diverged
@@ -30,9 +30,15 @@ AUTO_VALIDATIONS = 10
 class Pace:
     """Time spent in steps, over all of a run's processes. Each one's first step compiles, and is not `timed`."""
 
-    seconds: float
-    timed_seconds: float
-    timed_steps: int
+    seconds: float = 0.0
+    tokens: int = 0
+    timed_seconds: float = 0.0
+    timed_steps: int = 0
+    timed_tokens: int = 0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.timed_tokens / self.timed_seconds if self.timed_steps else self.tokens / self.seconds
 
     def step_seconds(self, steps: int) -> float:
         return self.timed_seconds / self.timed_steps if self.timed_steps else self.seconds / steps
@@ -43,7 +49,7 @@ class Overseer(Callback):
     """Each rank's wish to stop or save is summed with the loss, so that all ranks act at the same step."""
 
     schedule: Schedule
-    train: TrainConfig
+    train: StepsConfig
     group: Group
     stop: StopRequest
     pace: Pace
@@ -54,7 +60,7 @@ class Overseer(Callback):
     peak_tokens_per_second: float
 
     def on_train_start(self, *_: Any) -> None:
-        self._unread: deque[tuple[int, float, Readout]] = deque()
+        self._unread: deque[tuple[Batch, list[str], Readout]] = deque()
         self._step_start = Moment(self.group.device)
         self._last_save = time.monotonic()
         self._first = True
@@ -67,10 +73,10 @@ class Overseer(Callback):
         overdue = time.monotonic() - self._last_save > 60 * (train.checkpoint_minutes or math.inf)
         wishes = [overdue and self.group.is_lead, *(number in self.stop.received for number in STOP_SIGNALS)]
         flags = [torch.full((), float(wish), device=device) for wish in wishes]
-        totals = self.group.sum(torch.stack([outputs["loss"], outputs["grad_norm"] / self.group.size, *flags]))
+        totals = self.group.sum(torch.stack([*outputs.values(), *flags]))
         readout = Readout(totals, self._step_start)
         self._step_start = readout.end
-        self._unread.append((done, batch.waited, readout))
+        self._unread.append((batch, list(outputs), readout))
         if READ_LAG[device.type] and len(self._unread) > 1:
             self._log(self._read())
 
@@ -84,8 +90,8 @@ class Overseer(Callback):
     def _pause(self, row: dict[str, Any], validates: bool, saves: bool) -> None:
         step = row["step"]
         if validates:
-            row |= self.validate()
-            if not math.isfinite(row["val_loss"]):
+            row |= (scores := self.validate())
+            if not math.isfinite(sum(scores.values())):
                 raise self._diverged(f"The validation loss after step {step} is")
         self._log(row)
         if saves := saves or self._save_asked or self._stop_signal is not None:
@@ -101,29 +107,32 @@ class Overseer(Callback):
             self._step_start = Moment(self.group.device)
 
     def _read(self) -> dict[str, Any]:
-        step, waited, readout = self._unread.popleft()
-        (loss, grad_norm, overdue, *stops), seconds = readout.read()
-        if not math.isfinite(loss + grad_norm):
-            raise self._diverged(f"The {'gradient' if math.isfinite(loss) else 'loss'} of step {step} is")
+        batch, names, readout = self._unread.popleft()
+        values, seconds = readout.read()
+        step, means = batch.step + 1, dict(zip(names, values, strict=False))
+        overdue, *stops = values[len(names) :]
+        if not math.isfinite(means["loss"] + means["grad_norm"]):
+            raise self._diverged(f"The {'gradient' if math.isfinite(means['loss']) else 'loss'} of step {step} is")
         self._save_asked |= overdue > 0
         for number, asked in zip(STOP_SIGNALS, stops, strict=True):
             self._stop_signal = number if asked else self._stop_signal
         schedule = self.schedule
         self.pace.seconds += seconds
+        self.pace.tokens += batch.size
         row = {
             "step": step,
-            "tokens": step * schedule.batch_tokens,
+            "tokens": self.pace.tokens,
             "seconds": round(self.pace.seconds, 3),
-            "loss": loss,
+            **means,
             "lr": schedule.optim.lr * schedule.rate_factor(step - 1),
-            "grad_norm": grad_norm,
-            "data_wait_seconds": round(waited, 5),
+            "data_wait_seconds": round(batch.waited, 5),
             "memory_bytes": peak_memory(self.group.device),
         }
         if not self._first:
             self.pace.timed_seconds += seconds
             self.pace.timed_steps += 1
-            rate = schedule.batch_tokens / seconds
+            self.pace.timed_tokens += batch.size
+            rate = batch.size / seconds
             row |= {"tokens_per_second": round(rate, 1), "mfu": round(rate / self.peak_tokens_per_second, 4)}
         self._first = False
         return row

@@ -13,10 +13,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from pipeline.experiments.checkpoints import Pieces
-from pipeline.model.config import ModelConfig
+from pipeline.model.config import LoraConfig, ModelConfig
 from pipeline.model.folder import empty_model
 from pipeline.model.gpt import GPT
 from pipeline.model.initial import initial_value
+from pipeline.model.lora import add_adapters
 from pipeline.ranks.group import Group
 from pipeline.train.tuning import Tuning
 
@@ -33,15 +34,23 @@ def first_row(tensor: Tensor) -> int:
     return min(len(tensor), shards.get_local_rank("shard") * math.ceil(len(tensor) / shards.size(-1)))
 
 
+def trained_weights(model: GPT) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
 def weight_pieces(model: GPT) -> Pieces:
-    return {f"model/{name}": (first_row(weight), local(weight)) for name, weight in model.named_parameters()}
+    return {f"model/{name}": (first_row(weight), local(weight)) for name, weight in trained_weights(model).items()}
 
 
-def build_model(config: ModelConfig, tuning: Tuning, group: Group) -> tuple[GPT, dist.ProcessGroup | None]:
+def build_model(
+    config: ModelConfig, tuning: Tuning, group: Group, lora: LoraConfig | None = None, packed: bool = False
+) -> tuple[GPT, dist.ProcessGroup | None]:
     """The model with unset weights, never whole on a device that shards it; and the ranks that share Muon's work."""
     model = empty_model(config)
     model.compute_dtype = tuning.dtype
-    speed_up(model, tuning, group.device)
+    if lora is not None:
+        add_adapters(model, lora, tuning.dtype)
+    speed_up(model, tuning, group.device, packed)
     sharers = dist.group.WORLD if group.size > 1 else None
     if tuning.shards > 1:
         shape = {"replicate": group.size // tuning.shards, "shard": tuning.shards}
@@ -52,7 +61,7 @@ def build_model(config: ModelConfig, tuning: Tuning, group: Group) -> tuple[GPT,
     return model.to_empty(device=group.device), sharers
 
 
-def speed_up(model: GPT, tuning: Tuning, device: torch.device) -> None:
+def speed_up(model: GPT, tuning: Tuning, device: torch.device, packed: bool = False) -> None:
     """Only `forward` is replaced, so names and FSDP's hooks stay outside what is compiled."""
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     blocks: list[Any] = list(model.blocks)
@@ -60,13 +69,15 @@ def speed_up(model: GPT, tuning: Tuning, device: torch.device) -> None:
         block.attention.prefer_cudnn = hopper  # slower than the flash kernel on Ampere and Blackwell
         if tuning.recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    model.use_spans = packed and device.type == "cpu" and not tuning.compiled and model.config.dropout == 0
     if tuning.compiled:
         torch.compiler.reset()  # an earlier run of a sweep must not use up this one's recompilations
         torch._dynamo.config.recompile_limit = 32  # Muon has a variant for each shape of matrix
         compiled = torch.compile(fullgraph=True, dynamic=False)
         for module in [*blocks, model.norm]:
             module.forward = compiled(module.forward)  # type: ignore[method-assign]
-        model.score_chunk = compiled(model.score_chunk)
+        # Packed rows have any number of targets; the second that the compiler meets makes that size a variable.
+        model.score_chunk = torch.compile(model.score_chunk, fullgraph=True, dynamic=None if packed else False)
         # FlexAttention is quadratic unless compiled, and has neither dropout nor a backward pass on the CPU.
         model.use_flex = device.type == "cuda" and model.config.dropout == 0 and model.config.head_size >= 16
 

@@ -19,7 +19,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.options import ArchConfig, SizeConfig, model_config
 from pipeline.train.batches import Mixture, window_count
 from pipeline.train.branch import Origin, branched
-from pipeline.train.config import OptimConfig, TrainConfig
+from pipeline.train.config import OptimConfig, TrainConfig, val_sample_tokens
 from pipeline.train.job import Job
 from pipeline.train.schedule import Schedule, make_schedule
 
@@ -58,13 +58,16 @@ class PretrainConfig:
 
 
 def make_job(config: PretrainConfig, corpus: Corpus) -> Job:
-    model = config.model(Tokenizer.load(corpus.tokenizer).vocab_size)
+    from pipeline.train.text import TextTask  # it imports torch
+
+    tokenizer = Tokenizer.load(corpus.tokenizer)
+    model = config.model(tokenizer.vocab_size)
     weights = config.data.weights or (1.0,) * len(corpus.sets)
     windows = [window_count(shards.split("train"), model.context) for shards in corpus.sets]
     # In a mixture, small sources may repeat more than that; the budget follows the corpus as a whole.
     auto_tokens = min(config.size.tokens, int(config.train.max_repeats * sum(windows) * model.context))
     schedule = make_schedule(config.train, config.optim, auto_tokens)
-    _check_corpus(corpus, windows, schedule)
+    check_corpus(corpus, windows, schedule)
     decay_weights = config.data.decay_weights or weights
     mixture = Mixture(schedule.rows, weights, decay_weights, schedule.decay_start, 0, (0,) * len(weights))
     identity = _identity(config, model, schedule, corpus)
@@ -73,6 +76,7 @@ def make_job(config: PretrainConfig, corpus: Corpus) -> Job:
         schedule, mixture = branched(origin, identity, schedule, mixture, config.train.skip_batches)
     run = Run(config.root, config.name or f"{config.arch.name}-{config.size.name}-{digest_of(identity)[:6]}")
     train = replace(config.train, tokens=schedule.tokens, batch_tokens=schedule.batch_tokens)
+    val_tokens = val_sample_tokens(train.val_tokens, schedule.tokens)
     return Job(
         run=run,
         existing=config.existing,
@@ -84,12 +88,15 @@ def make_job(config: PretrainConfig, corpus: Corpus) -> Job:
             "shards": run.pins(corpus),
             "steps": schedule.steps,
             "mixture": plain(mixture),
+            "val_tokens": val_tokens,
         },
         model=model,
-        corpus=corpus,
+        tokenizer=tokenizer,
+        end_ids=(tokenizer.end_id,),
+        task=TextTask(corpus, mixture, schedule.context, val_tokens),
         schedule=schedule,
-        mixture=mixture,
         seed=config.seed,
+        base=None,
         origin=config.from_,
         train=train,
         hardware=config.hardware,
@@ -115,7 +122,7 @@ def _identity(config: PretrainConfig, model: ModelConfig, schedule: Schedule, co
     return flatten(plain(identity))
 
 
-def _check_corpus(corpus: Corpus, windows: list[int], schedule: Schedule) -> None:
+def check_corpus(corpus: Corpus, windows: list[int], schedule: Schedule) -> None:
     for shards, count in zip(corpus.sets, windows, strict=True):
         tokens = len(shards.split("train"))
         require(

@@ -1,74 +1,79 @@
 """Put the model, optimizer, data and overseer together, and run the steps that are left."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from data_prep.errors import UserError
+from pipeline.config import plain
 from pipeline.console import say, short, table
 from pipeline.experiments.checkpoints import Checkpoint, steps_to_keep
+from pipeline.experiments.models import BASE
 from pipeline.experiments.tracker import Tracker
 from pipeline.ranks.group import Group
 from pipeline.ranks.signals import StopRequest
-from pipeline.train.batches import TextBatches, window_count
+from pipeline.train.base import fill_from
 from pipeline.train.cost import Cost
-from pipeline.train.feed import Feed, Share
+from pipeline.train.feed import Share
 from pipeline.train.job import Job
 from pipeline.train.module import TrainingModule
-from pipeline.train.objectives import next_token_loss
 from pipeline.train.optimizer import Optimizer
 from pipeline.train.overseer import Overseer, Pace
 from pipeline.train.parallel import build_model, initialize, weight_pieces
 from pipeline.train.saver import Saver, own_share
+from pipeline.train.task import Course, Rank
 from pipeline.train.trainer import make_trainer
 from pipeline.train.tuning import Tuning, peak_flops, tune
-from pipeline.train.validation import Validation
 
 
 def train_steps(job: Job, group: Group, start: Checkpoint | None, stop: StopRequest, tracker: Tracker | None) -> None:
-    schedule, cost = job.schedule, Cost.of(job.model)
+    schedule, cost = job.schedule, Cost.of(job.model, job.task.span, job.lora)
     tuning = tune(cost, schedule, job.train, job.hardware, group)
     first = start.manifest["step"] if start else 0
     share = Share(schedule.rows, group.rank, group.size, tuning.micro_batch)
     if tracker is not None:
+        job.run.update(parameters=cost.parameters, flops_per_token=cost.flops_per_token)
         say(f"Run {job.run.name}\n{table(_summary(job, cost, tuning, share, group, first, tracker))}")
-        tracker.begin()
     try:
-        model, sharers = build_model(job.model, tuning, group)
+        # A preference or a reward must not depend on a mask; `lora.dropout` is tuning's own.
+        config = job.model if job.base is None else replace(job.model, dropout=0.0)
+        model, sharers = build_model(config, tuning, group, job.lora, packed=job.base is not None)
+        if job.base is not None:
+            fill_from(job.run.path / BASE, model, job.seed)
+        elif start is None:
+            initialize(model, job.seed)
+        course = job.task.course(job, Rank(model, group, tuning, share, range(first, schedule.steps), stop))
+        if job.base is not None:
+            _validate_base(job, course, group)
         optimizer = Optimizer(model, schedule, sharers, tuning.dtype, tuning.compiled)
         optimizer.next_step = first
-        if start is None:
-            initialize(model, job.seed)
-        else:
+        if start is not None:
             start.read_into({**weight_pieces(model), **optimizer.pieces()})
 
-        pace = Pace(**start.manifest["state"]["pace"]) if start else Pace(0.0, 0.0, 0)
+        pace = Pace(**start.manifest["state"]["pace"]) if start else Pace()
         peak_rate = group.size * peak_flops(group.device, tuning.dtype) / cost.flops_per_token
         keep = partial(steps_to_keep, last=job.train.keep_checkpoints, decay_start=schedule.decay_start)
         saver = Saver(job.run.checkpoints, group, keep)
 
         def save(step: int, row: dict[str, Any]) -> None:
-            rate = schedule.batch_tokens / pace.step_seconds(step)
+            rate = pace.tokens_per_second
             state = {
                 "model": asdict(job.model),
+                "lora": job.lora and plain(job.lora),
                 "pace": asdict(pace),
                 "speed": {"tokens_per_second": rate, "mfu": rate / peak_rate, "seconds": pace.seconds},
                 "validation": {key: value for key, value in row.items() if key.startswith("val_")},
             }
             saver.save(step, own_share({**weight_pieces(model), **optimizer.pieces()}, group, tuning.shards), state)
 
-        validation = Validation(
-            job.corpus, job.mixture.weights, schedule.context, job.val_tokens, tuning.micro_batch, group
-        )
-        validate = partial(validation.run, model)
-        overseer = Overseer(schedule, job.train, group, stop, pace, saver, tracker, validate, save, peak_rate)
-        batches = TextBatches([s.split("train") for s in job.corpus.sets], job.mixture, schedule.context, job.seed)
-        feed = Feed(batches, share, range(first, schedule.steps), group.device)
-        module = TrainingModule(model, next_token_loss, optimizer, group, job.seed)
+        overseer = Overseer(schedule, job.train, group, stop, pace, saver, tracker, course.validate, save, peak_rate)
+        module = TrainingModule(model, course.objective, optimizer, group, job.seed)
+        if tracker is not None:
+            tracker.begin()
         group.progress()
-        make_trainer(group, tuning.shards > 1, overseer).fit(module, feed)
+        make_trainer(group, tuning.shards > 1, overseer).fit(module, course.feed)
     except torch.OutOfMemoryError as error:
         raise UserError(
             f"The device ran out of memory at train.micro_batch={tuning.micro_batch}. Lower it, or set "
@@ -78,15 +83,22 @@ def train_steps(job: Job, group: Group, start: Checkpoint | None, stop: StopRequ
     group.progress()
 
 
+def _validate_base(job: Job, course: Course, group: Group) -> None:
+    if not group.on_lead(lambda: job.run.record().get("before")):
+        before = {key: value for key, value in course.validate().items() if "/" not in key}
+        group.on_lead(lambda: job.run.update(before=before))
+        if group.is_lead:
+            say(
+                "before tuning  validation "
+                + "  ".join(f"{k[4:].replace('_', ' ')} {v:.3f}" for k, v in before.items())
+            )
+
+
 def _summary(
     job: Job, cost: Cost, tuning: Tuning, share: Share, group: Group, first: int, tracker: Tracker
 ) -> dict[str, str]:
     model, schedule = job.model, job.schedule
-    corpus = []
-    for shards, rows in zip(job.corpus.sets, job.mixture.counts(schedule.steps), strict=True):
-        stream = shards.split("train")
-        repeats = rows / max(1, window_count(stream, schedule.context))
-        corpus.append(f"{shards.name}: {short(len(stream))} tokens, seen {repeats:.3g} times")
+    trained = "all weights" if job.lora is None else f"LoRA of rank {job.lora.rank}, {short(cost.adapters)} parameters"
     device = torch.cuda.get_device_name(group.device) if group.device.type == "cuda" else "CPU"
     strategy = "ddp" if tuning.shards == 1 else "fsdp" if tuning.shards == group.size else "hsdp"
     hardware = [
@@ -99,9 +111,10 @@ def _summary(
     return {
         "model": f"{cost.parameters:,} parameters; {model.layers} layers of width {model.width}, "
         f"vocabulary {model.vocab_size:,}, context {model.context:,}",
+        **({} if job.base is None else {"tuning": f"{trained}, at a rate of {schedule.optim.lr:.2g}"}),
         "tokens": f"{short(schedule.tokens)} in {schedule.steps:,} steps of {schedule.batch_tokens:,}"
         + (f"; resuming at step {first:,}" if first else ""),
-        "corpus": "; ".join(corpus),
+        **job.task.describe(job),
         "devices": ", ".join(hardware),
         "W&B": tracker.wandb.description,
     }

@@ -10,7 +10,7 @@ import torch
 
 from pipeline.hardware import HardwareConfig, pick_dtype
 from pipeline.ranks.group import Group
-from pipeline.train.config import TrainConfig
+from pipeline.train.config import StepsConfig
 from pipeline.train.cost import Cost, Memory, Tuning, listed_gpu
 from pipeline.train.schedule import Schedule
 
@@ -32,7 +32,7 @@ class Machine:
     can_compile: bool
 
 
-def tune(cost: Cost, schedule: Schedule, train: TrainConfig, hardware: HardwareConfig, group: Group) -> Tuning:
+def tune(cost: Cost, schedule: Schedule, train: StepsConfig, hardware: HardwareConfig, group: Group) -> Tuning:
     """Estimated from what the poorest rank has, so all ranks agree without a trial step."""
     device = group.device
     memory = min(group.gather(device_memory(device, group.local_size)))
@@ -42,13 +42,14 @@ def tune(cost: Cost, schedule: Schedule, train: TrainConfig, hardware: HardwareC
     return choose(cost, schedule, train, hardware, machine)
 
 
-def choose(cost: Cost, schedule: Schedule, train: TrainConfig, hardware: HardwareConfig, machine: Machine) -> Tuning:
+def choose(cost: Cost, schedule: Schedule, train: StepsConfig, hardware: HardwareConfig, machine: Machine) -> Tuning:
     compiled = hardware.compile
     if compiled == "auto":
         compiled = machine.can_compile and cost.flops_per_token * schedule.tokens > COMPILE_FLOPS[machine.kind]
     memory = Memory(cost, schedule, machine.ranks, machine.kind == "cuda")
     options = {"ddp": 1, "hsdp": machine.local_ranks, "fsdp": machine.ranks}
-    roomy = [shards for shards in options.values() if memory.state(shards) < REPLICATED_MEMORY * machine.memory]
+    room = REPLICATED_MEMORY * machine.memory
+    roomy = [shards for shards in options.values() if memory.state(shards, machine.dtype) < room]
     shards = min(roomy, default=machine.ranks) if hardware.strategy == "auto" else options[hardware.strategy]
 
     def fits(rows: int, recompute: bool) -> bool:

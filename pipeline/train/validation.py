@@ -1,7 +1,8 @@
 """Validation during training: a fixed sample of each source, the same on any number of ranks and for any seed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -14,6 +15,16 @@ from pipeline.model.gpt import GPT
 from pipeline.model.loss import NO_TARGET
 from pipeline.ranks.group import Group
 from pipeline.train.feed import Share
+
+
+@contextmanager
+def evaluating(model: GPT) -> Iterator[None]:
+    model.eval()
+    with torch.no_grad():  # not inference_mode, under which FSDP's gathered weights could not be trained afterwards
+        yield
+    if isinstance(model, FSDPModule):
+        model.reshard()  # the root's weights stay gathered after a forward pass, for a backward that never comes
+    model.train()
 
 
 def sample_passes(
@@ -40,21 +51,17 @@ class Validation:
         layout = (context, most_tokens, group.rank, group.size, micro_batch, group.device.type == "cuda")
         self.samples = {shards.name: sample_passes(shards.split("val"), *layout) for shards in corpus.sets}
 
-    @torch.no_grad()  # not inference_mode, under which FSDP's gathered weights could not be trained afterwards
     def run(self, model: GPT) -> dict[str, float]:
         """Sources count by their weight in the mixture. Bits per byte leaves out control tokens: they have none."""
-        model.eval()
         sums = torch.zeros(len(self.samples), 4, dtype=torch.float64, device=self.group.device)
-        for total, sample in zip(sums, self.samples.values(), strict=True):
-            for passed in zip(*sample, strict=True):
-                tokens, targets = (each.to(self.group.device, non_blocking=True) for each in passed)
-                losses, counted = -model(tokens, targets).double(), targets != NO_TARGET
-                sizes = self.byte_lengths[targets.clamp(min=0)] * counted
-                total += torch.stack([losses.sum(), counted.sum(), (losses * (sizes > 0)).sum(), sizes.sum()])
-                self.group.progress()
-        if isinstance(model, FSDPModule):
-            model.reshard()  # the root's weights stay gathered after a forward pass, for a backward that never comes
-        model.train()
+        with evaluating(model):
+            for total, sample in zip(sums, self.samples.values(), strict=True):
+                for passed in zip(*sample, strict=True):
+                    tokens, targets = (each.to(self.group.device, non_blocking=True) for each in passed)
+                    losses, counted = -model(tokens, targets).double(), targets != NO_TARGET
+                    sizes = self.byte_lengths[targets.clamp(min=0)] * counted
+                    total += torch.stack([losses.sum(), counted.sum(), (losses * (sizes > 0)).sum(), sizes.sum()])
+                    self.group.progress()
         nats, count, text_nats, size = self.group.sum(sums).cpu().T
         result = {
             "val_loss": float(self.weights @ (nats / count)),

@@ -10,7 +10,7 @@ from data_prep.shards import ShardSet
 from data_prep.tokenizer import Tokenizer
 from pipeline.experiments.run import Run
 from pipeline.model.folder import read_model
-from pipeline.train import steps
+from pipeline.train import objectives
 from tests.helpers import assert_same_weights, metrics, pretrain, write_corpus
 
 OPTIONS = [
@@ -86,6 +86,6 @@ def test_running_out_of_memory_names_the_mend(shards, tmp_path, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(steps, "next_token_loss", exhausted)
+    monkeypatch.setattr(objectives, "next_token_loss", exhausted)
     with pytest.raises(UserError, match=r"train\.micro_batch=8"):
         pretrain(tmp_path, shards)

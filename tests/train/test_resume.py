@@ -12,7 +12,7 @@ from pipeline.experiments import checkpoints
 from pipeline.experiments.checkpoints import saved_steps, steps_to_keep
 from pipeline.experiments.models import find_model
 from pipeline.experiments.run import Run
-from pipeline.train import overseer, steps
+from pipeline.train import objectives, overseer, steps
 from tests.helpers import assert_same_weights, metrics, pretrain, weights, write_corpus
 
 
@@ -133,7 +133,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_training(blocked, sha
 def test_a_number_that_is_not_finite_stops_the_run_and_leaves_the_last_good_checkpoint(
     what, lag, shards, tmp_path, monkeypatch
 ):
-    objective, calls = steps.next_token_loss, []
+    objective, calls = objectives.next_token_loss, []
 
     def spoiled(model, *batch):
         calls.append(loss := objective(model, *batch))
@@ -142,7 +142,7 @@ def test_a_number_that_is_not_finite_stops_the_run_and_leaves_the_last_good_chec
         return loss + torch.nan if len(calls) == 8 and what == "loss" else loss
 
     monkeypatch.setitem(overseer.READ_LAG, "cpu", lag)
-    monkeypatch.setattr(steps, "next_token_loss", spoiled)
+    monkeypatch.setattr(objectives, "next_token_loss", spoiled)
     with pytest.raises(Ended, match=f"The {what} of step 8 is not finite") as end:
         pretrain(tmp_path, shards, "name=run", "train.checkpoint_steps=2")
     run = Run(tmp_path, "run")

@@ -1,0 +1,12 @@
+# Go on training a model on plain text, with LoRA or in full. The same command again resumes.
+defaults:
+  - common
+  - wandb
+  - tuning
+  - data: python
+  - hardware: auto
+  - _self_
+  - experiment: null
+
+train:
+  val_tokens: auto # of each source's validation split; auto: 1/200 of the run's tokens, from 65k to 4M

@@ -1,0 +1,12 @@
+"""Go on training a model on plain text, with LoRA or in full."""
+
+from typing import Any
+
+from pipeline.tune.command import run_tuning
+from pipeline.tune.config import TextConfig
+
+Config = TextConfig
+
+
+def run(config: Config) -> dict[str, Any] | None:
+    return run_tuning("finetune", "pipeline.tune.continued", config)

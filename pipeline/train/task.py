@@ -1,0 +1,50 @@
+"""What a stage trains on and for. Everything else about a run is the same for all stages."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+
+from pipeline.model.gpt import GPT
+from pipeline.ranks.group import Group
+from pipeline.ranks.signals import StopRequest
+from pipeline.train.cost import Tuning
+from pipeline.train.feed import Feed, Share
+from pipeline.train.objectives import Objective
+
+if TYPE_CHECKING:
+    from pipeline.train.job import Job
+
+
+@dataclass(frozen=True)
+class Rank:
+    model: GPT
+    group: Group
+    tuning: Tuning
+    share: Share
+    steps: range  # that are left
+    stop: StopRequest
+
+
+class Course(NamedTuple):
+    feed: Feed
+    objective: Objective
+    validate: Callable[[], dict[str, float]]
+
+
+class Task(Protocol):
+    """It is pickled for each rank."""
+
+    @property
+    def span(self) -> int:
+        """The usual length of a sequence, which the cost of attention follows."""
+
+    def describe(self, job: "Job") -> dict[str, str]:
+        """Lines for the table that opens a run."""
+
+    def course(self, job: "Job", rank: Rank) -> Course:
+        """Called on every rank. In a tuning run, resumed or not, the model still has the weights that it began with."""
+
+    def conclude(self, job: "Job", device: torch.device) -> dict[str, Any]:
+        """Samples, and whatever else the stage adds to the result. The run's model is saved already."""

@@ -1,0 +1,1 @@
+"""Tuning a trained model: each stage is a task for the one training loop in `pipeline.train`."""

@@ -1,0 +1,121 @@
+"""Types and checks for the keys that the tuning stages share. conf/tuning.yaml and examples.yaml set them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from data_prep.config import DataConfig
+from data_prep.errors import require
+from data_prep.examples import ExampleData
+from pipeline.experiments.identity import Existing
+from pipeline.experiments.run import check_name
+from pipeline.experiments.wandb_log import WandbConfig
+from pipeline.hardware import HardwareConfig
+from pipeline.model.config import LoraConfig
+from pipeline.train.config import Auto, OptimConfig, StepsConfig
+
+REFERENCE_WIDTH = 512
+WARMUP_SHARE, MOST_WARMUP_STEPS = 0.05, 100
+
+
+@dataclass(frozen=True)
+class TuneTrain(StepsConfig):
+    epochs: float
+    context: int | Auto
+
+
+@dataclass(frozen=True)
+class TuneOptim:
+    lr: float | Auto
+    auto_lora_lr: float
+    auto_full_lr: float
+    weight_decay: float
+    betas: tuple[float, ...]
+    clip: float | None
+    warmup_steps: int | Auto
+    decay: Literal["linear", "cosine"]
+    final_fraction: float
+
+    def __post_init__(self) -> None:
+        self.resolved(lora=True, width=REFERENCE_WIDTH, steps=1)  # which checks every value
+        self.resolved(lora=False, width=REFERENCE_WIDTH, steps=1)
+
+    def resolved(self, lora: bool, width: int, steps: int) -> OptimConfig:
+        """AdamW, at one rate for all weights."""
+        narrower = REFERENCE_WIDTH / width
+        auto = self.auto_lora_lr * narrower**0.5 if lora else self.auto_full_lr * narrower
+        lr = float(f"{auto:.2g}") if self.lr == "auto" else self.lr
+        warmup = min(round(WARMUP_SHARE * steps), MOST_WARMUP_STEPS)
+        return OptimConfig(
+            name="adamw",
+            lr=lr,
+            embedding_lr=lr,
+            head_lr=lr,
+            gain_lr=lr,
+            weight_decay=self.weight_decay,
+            betas=self.betas,
+            momentum=0.0,
+            clip=self.clip,
+            warmup_steps=warmup if self.warmup_steps == "auto" else self.warmup_steps,
+            decay=self.decay,
+            decay_fraction=1.0,
+            final_fraction=self.final_fraction,
+        )
+
+
+@dataclass(frozen=True)
+class TuneConfig:
+    root: Path
+    json: bool
+    model: str
+    name: str | None
+    seed: int
+    existing: Existing
+    samples: int
+    data: Any
+    lora: LoraConfig
+    optim: TuneOptim
+    train: TuneTrain
+    hardware: HardwareConfig
+    wandb: WandbConfig
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            check_name(self.name)
+        lora = self.lora
+        require(0 <= self.seed < 2**63, "seed must be a whole number from 0 up.")
+        require(self.samples >= 0, "samples cannot be negative.")
+        require(lora.rank >= 0, "lora.rank cannot be negative. 0 tunes all weights.")
+        require(lora.alpha == "auto" or lora.alpha > 0, f"lora.alpha must be positive, not {lora.alpha}.")
+        require(0 <= lora.dropout < 1, f"lora.dropout must be at least 0 and below 1, not {lora.dropout}.")
+        require(lora.targets, "lora.targets is empty. Name some layers, or set lora.rank=0 to tune all weights.")
+
+
+@dataclass(frozen=True)
+class ExampleConfig(TuneConfig):
+    data: ExampleData
+    template: Literal["auto", "plain"]
+
+
+@dataclass(frozen=True)
+class TextTrain(TuneTrain):
+    val_tokens: int | Auto
+
+
+@dataclass(frozen=True)
+class TextConfig(TuneConfig):
+    data: DataConfig
+    train: TextTrain
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.data.decay_weights is None, "In finetune the rate decays throughout. Use data.weights alone.")
+
+
+@dataclass(frozen=True)
+class PreferConfig(ExampleConfig):
+    beta: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.beta > 0, f"beta must be positive, not {self.beta}.")

@@ -1,0 +1,122 @@
+"""Our losses against TRL's, and our adapters in peft."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from data_prep.examples import Examples
+from pipeline.experiments.models import find_model
+from pipeline.experiments.run import Run
+from pipeline.model.folder import read_model
+from tests.helpers import metrics
+from tests.tune.support import STOCK, base_folder, rows, tune, write_rows
+
+TOKENS = torch.randint(300, (2, 24), generator=torch.Generator().manual_seed(1))
+ONE_BATCH = ("train.batch_tokens=1024", "train.epochs=3", "optim.warmup_steps=0", "optim.clip=null")
+QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True}
+
+
+def said(role, text):
+    return [{"role": role, "content": text}]
+
+
+def loaded(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True).eval()
+
+
+def trl_batch(trainer):
+    return trainer.data_collator(list(trainer.train_dataset))
+
+
+@pytest.fixture
+def eight(tmp_path):
+    """Eight rows that are both the one batch and the validation set."""
+    source = write_rows(tmp_path / "eight.jsonl", rows(8))
+    return source, f"data.validation={source}"
+
+
+@pytest.mark.parametrize("shape", STOCK)
+def test_the_instruction_loss_is_trl_s(shape, eight, tmp_path):
+    base = base_folder(tmp_path / "base", shape)
+    result = tune("instruct", tmp_path, base, *eight, *ONE_BATCH, "optim.lr=0.01")
+    data = [{"prompt": said("user", r["prompt"]), "completion": said("assistant", r["completion"])} for r in rows(8)]
+    for folder, ours in [(base, metrics(tmp_path, result["name"])[0]["loss"]), (result["model"], result["val_loss"])]:
+        trainer = trl.SFTTrainer(
+            loaded(folder),
+            trl.SFTConfig(tmp_path / "trl", **QUIET),
+            train_dataset=Dataset.from_list(data),
+            processing_class=AutoTokenizer.from_pretrained(result["model"]),
+        )
+        assert trainer.compute_loss(trainer.model.eval(), trl_batch(trainer)).item() == pytest.approx(ours, rel=1e-4)
+    assert result["val_loss"] < result["val_loss_before"] - 0.05
+
+
+@pytest.mark.parametrize("shape", STOCK)
+def test_the_dpo_loss_is_trl_s(shape, eight, tmp_path):
+    base = base_folder(tmp_path / "base", shape, dropout=0.1 * (shape == "gpt2"))
+    result = tune("prefer", tmp_path, base, *eight, *ONE_BATCH, "optim.lr=0.002", "beta=0.2")
+    data = [
+        {"prompt": said("user", row["prompt"])} | {key: said("assistant", row[key]) for key in ("chosen", "rejected")}
+        for row in rows(8)
+    ]
+    trainer = trl.DPOTrainer(
+        loaded(result["model"]),
+        loaded(base),
+        trl.DPOConfig(tmp_path / "trl", beta=0.2, **QUIET),
+        train_dataset=Dataset.from_list(data),
+        processing_class=AutoTokenizer.from_pretrained(result["model"]),
+    )
+    theirs = trainer.compute_loss(trainer.model.eval(), trl_batch(trainer)).item()
+    assert result["first_loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert result["val_loss"] == pytest.approx(theirs, rel=1e-3)
+    assert 0.01 < theirs < 0.6
+    assert result["val_margin"] == pytest.approx(np.mean(trainer._metrics["eval"]["rewards/margins"]), rel=1e-3)
+    assert result["val_accuracy"] == np.mean(trainer._metrics["eval"]["rewards/accuracies"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes", "words"),
+    [
+        ("gpt2", {}, ()),
+        ("gpt2", {}, ("lora.targets=[value,query,down]", "lora.alpha=3")),
+        ("llama", {"tied_head": True}, ()),
+        ("llama", {"qkv_bias": True}, ("lora.targets=[key,up]",)),
+        ("modern", {"head_size": 16}, ("lora.dropout=0.1",)),
+        ("extras", {}, ()),
+    ],
+)
+def test_the_adapter_in_peft_is_the_merged_model(shape, changes, words, examples, tmp_path):
+    base = base_folder(tmp_path / "base", shape, **changes)
+    result = tune("instruct", tmp_path, base, examples, "optim.lr=0.02", "name=run", *words)
+    start = loaded(base)(TOKENS).logits
+    adapted = peft.PeftModel.from_pretrained(loaded(base), result["adapter"]).eval()(TOKENS).logits
+    assert (adapted - start).abs().max() > 0.5
+    torch.testing.assert_close(loaded(result["model"])(TOKENS).logits, adapted, atol=1e-3, rtol=1e-3)
+    for model in (read_model(Path(result["model"])), find_model(f"run@{result['steps']}", tmp_path).load()):
+        torch.testing.assert_close(model.logits(model.hidden(TOKENS)), adapted, atol=1e-3, rtol=1e-3)
+    named = json.loads(Path(result["adapter"], "adapter_config.json").read_text())["base_model_name_or_path"]
+    torch.testing.assert_close(loaded(named)(TOKENS).logits, start)
+
+
+def test_a_base_model_tuned_with_lora_stops_here_and_in_transformers(tmp_path):
+    from pipeline.api import load
+
+    source = write_rows(tmp_path / "rows.jsonl", [row | {"completion": "the cat sees"} for row in rows(60)])
+    base = base_folder(tmp_path / "base", width=64, head_size=16)
+    result = tune("instruct", tmp_path, base, source, "optim.lr=0.01", "train.epochs=4", "lora.rank=16", "samples=1")
+    assert load(result["model"]).chat(temperature=0).reply("a dog?") == result["samples"][0]["after"] == "the cat sees"
+    tokenizer = AutoTokenizer.from_pretrained(result["model"])
+    prompt = tokenizer.apply_chat_template(said("user", "a dog?"), add_generation_prompt=True, return_tensors="pt")
+    reply = loaded(result["model"]).generate(**prompt, max_new_tokens=30)[0, prompt.input_ids.shape[1] :]
+    assert tokenizer.decode(reply) == "the cat sees<|endoftext|>"
+    assert len(tokenizer) == 300
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id
+    assert Examples.open(tmp_path / Run(tmp_path, result["name"]).record()["examples"]).item(0).targets[-1, 1] == 0
