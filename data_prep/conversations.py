@@ -104,7 +104,8 @@ class Row:
         self._require_parts(parts.keys() & {"prompt", "input", "messages"}, "prompt", "reply")
         messages = [message | {"weight": 0} for message in _as_messages(parts.get("prompt"), "user")]
         if extra := _text(parts.get("input")):
-            messages[-1]["content"] = "\n\n".join(filter(None, [messages[-1]["content"], extra]))
+            asked = messages[-1]["content"]
+            messages[-1]["content"] = f"{asked}\n\n{extra}" if asked else extra
         return self._with_system(_history(parts.get("history")) + messages)
 
     def _with_system(self, messages: Messages) -> Messages:

@@ -191,7 +191,7 @@ class _Builder:
         if kind == "replies":
             messages = row.conversation()
             ends = reply_ends(messages)
-            conversations, turns = [messages], []
+            conversations, turns = [messages], list[Turn]()
             for end in ends:
                 if len((turn := encoder.last_turn(messages[:end])).inputs) > context:
                     self.shortened += bool(turns)

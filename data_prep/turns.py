@@ -57,6 +57,7 @@ class TurnEncoder:
         """Its one target marks the token that a reward model reads: as in transformers, the last but for padding."""
         tokenizer, ids = self.template.tokenizer, self.template.encode(messages, False)
         padding = tokenizer.backend.token_to_id(tokenizer.named["pad_token"])
+        assert padding is not None
         while ids[-1] == padding:
             ids.pop()
         return Turn(ids, [padding])

@@ -60,7 +60,7 @@ class ModelConfig:
     @classmethod
     def from_plain(cls, fields: dict[str, Any]) -> "ModelConfig":
         scaling = fields.get("rotary_scaling")
-        nested = {"extras": Extras(**fields["extras"]), "rotary_scaling": scaling and RotaryScaling(**scaling)}
+        nested: Any = {"extras": Extras(**fields["extras"]), "rotary_scaling": scaling and RotaryScaling(**scaling)}
         return cls(**fields | nested)
 
     @property
