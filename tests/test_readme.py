@@ -1,0 +1,59 @@
+"""The README's commands run, in their order, and the docs' links lead somewhere."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pipeline.__main__ import run
+from tests.helpers import SMALL, write_corpus
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TUNING = ["samples=0", "train.epochs=0.2"]
+# Added to each command, so that it takes seconds.
+SHORTER = {
+    "pretrain": [*SMALL, "train.context=128", "data.python_bytes=2e5"],
+    "finetune": TUNING,
+    "instruct": TUNING,
+    "prefer": TUNING,
+    "generate": ["max_new_tokens=4"],
+    "chat": ["max_new_tokens=4"],
+    "submit": ["dry_run=true"],
+}
+
+
+def test_the_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("corpus").mkdir()
+    write_corpus(Path("corpus/part.jsonl"))
+    write_corpus(Path("notes.jsonl"), documents=100, seed=1)
+    rows = [{"prompt": f"{n} and 1?", "chosen": f"{n + 1}", "rejected": "no"} for n in range(60)]
+    Path("pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("replies.jsonl").write_text("\n".join(json.dumps({"prompt": r["prompt"], "completion": "yes"}) for r in rows))
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    for program, stage, *words in (shlex.split(line, comments=True) for line in "".join(blocks).splitlines()):
+        if program == "gptpipe":
+            run([stage, *words, *SHORTER.get(stage, [])])
+        elif stage != "test":
+            typed = [word.removeprefix("ARGS=") for word in words]
+            make = ["make", "-f", ROOT / "Makefile", stage, f"PYTHON={sys.executable}"]
+            arguments = f"ARGS={' '.join(typed + SHORTER[stage])}"
+            subprocess.run([*make, arguments], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert {"base", "domain", "assistant", "aligned"} < {path.parts[1] for path in Path().glob("runs/*/model")}
+    assert list(Path().glob("exports/aligned*.gguf"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for file, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
