@@ -24,6 +24,7 @@ NAMES = {
     "chosen": ("chosen",),
     "rejected": ("rejected",),
 }
+SIDES = ("chosen", "rejected")
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant")
 LISTED_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")  # as a CSV cell holds them
@@ -78,7 +79,7 @@ class Row:
         """Two conversations that differ in their last reply alone: the chosen one, then the rejected one."""
         self._require_parts({"chosen", "rejected"} <= self.parts.keys(), "prompt", "chosen", "rejected")
         sides = []
-        for side in ("chosen", "rejected"):
+        for side in SIDES:
             messages = _as_messages(_transcript(self.parts[side]), "assistant")
             if messages[0]["role"] == "assistant":
                 messages = _without_last_reply(self._opening()) + messages

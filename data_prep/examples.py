@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from data_prep.artifacts import Store, digest_of, read_manifest
-from data_prep.conversations import FieldNames, Messages, Row, Skip, reply_ends
+from data_prep.conversations import SIDES, FieldNames, Messages, Row, Skip, reply_ends
 from data_prep.digests import content_digest
 from data_prep.errors import UserError, require
 from data_prep.inputs import InputFile
@@ -29,6 +29,7 @@ from data_prep.turns import Item, Turn, TurnEncoder, lay_out_turns, shared_start
 Kind = Literal["replies", "pairs", "scored_pairs", "prompts"]
 PARTS = ("tokens", "targets", "notes")  # each a file of the examples' bytes, end to end
 INDEX = np.dtype([("prompt", "<u8"), ("content", "<u8"), ("held_out", "?"), *((part, "<i8", 2) for part in PARTS)])
+NOTE_CHARS = 200
 ENOUGH_PROMPTS = 20  # with fewer, holding out whole prompts would take too large a part
 
 
@@ -93,7 +94,7 @@ class Examples:
         return item.tokens[: item.targets[0, 0] + 1, 0].tolist()
 
     def notes(self, number: int) -> dict[str, Any]:
-        """`question`, the last message before its first reply; for kind `prompts` also `messages` and `row`."""
+        """`question`, the message before its first reply. A pair has SIDES too, and a prompt `messages` and `row`."""
         return json.loads(self._read("notes", number))
 
     def _read(self, part: str, number: int) -> bytes:
@@ -206,10 +207,11 @@ class _Builder:
             conversations = list(row.pair())
             turns = list(map(encoder.last_turn if kind == "pairs" else encoder.to_score, conversations))
             asked = conversations[0][:-1]
+            notes = {side: each[-1]["content"][:NOTE_CHARS] for side, each in zip(SIDES, conversations, strict=True)}
         if not turns or max(len(turn.inputs) for turn in turns) > context:
             raise Skip(f"longer than {context:,} tokens")
         self.preview = self.preview or self._pieces(turns if kind == "replies" else turns[:1])
-        return turns, conversations, notes | {"question": asked[-1]["content"][:400]}
+        return turns, conversations, notes | {"question": asked[-1]["content"][:NOTE_CHARS]}
 
     def _pieces(self, turns: list[Turn]) -> list[tuple[str, bool]]:
         """The text as the model sees it, and whether each piece is a target."""

@@ -56,11 +56,10 @@ class TurnEncoder:
     def to_score(self, messages: Sequence[Message]) -> Turn:
         """Its one target marks the token that a reward model reads: as in transformers, the last but for padding."""
         tokenizer, ids = self.template.tokenizer, self.template.encode(messages, False)
-        padding = tokenizer.backend.token_to_id(tokenizer.named["pad_token"])
-        assert padding is not None
+        padding = tokenizer.backend.token_to_id(tokenizer.named.get("pad_token", ""))
         while ids[-1] == padding:
             ids.pop()
-        return Turn(ids, [padding])
+        return Turn(ids, [tokenizer.end_id])
 
 
 def shared_start(one: Sequence[int], other: Sequence[int]) -> int:

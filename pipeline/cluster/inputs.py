@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from data_prep import hub
+from data_prep.config import DataConfig
 from data_prep.errors import SourceMissing, require
 from data_prep.files import writing_to
 from data_prep.inputs import InputFile
-from data_prep.prepare import FETCHED_BYTES_PER_TOKEN, fetch
+from data_prep.prepare import FETCHED_BYTES_PER_TOKEN, MIN_AUTO_TOKENS, fetch
 from data_prep.shards import is_shard_folder
 from data_prep.sources import resolve
 from pipeline.cluster.jobs import Job
@@ -25,6 +26,8 @@ from pipeline.generate.schemas import read_schema
 from pipeline.train.branch import Origin
 from pipeline.train.corpus import find_corpus, same_text
 from pipeline.train.pretraining import PretrainConfig
+from pipeline.tune.config import TextConfig
+from pipeline.tune.reward_function import RewardFunction
 
 MOST_DOWNLOADED_BYTES = 20 * 10**9  # of a source that is scored or tuned on
 
@@ -47,18 +50,38 @@ def fetched(job: Job, offline: bool) -> Any:
             return config
     if getattr(config, "model", None) and job.model_from is None:
         find_model(config.model, config.root)
+    if getattr(config, "reward_model", None) and not getattr(job, "reward_from", None):
+        find_model(config.reward_model, config.root, "reward_model")
+    if getattr(config, "reward_function", None):
+        RewardFunction.find(config.reward_function)
     if getattr(config, "tasks", None):
         load_tasks(read_tasks(config.tasks, config.shots), config.shots)
     if isinstance(config, Request):
         config = _with_request_inputs(config, offline)
     if getattr(getattr(config, "data", None), "source", None):
-        config = replace(config, data=replace(config.data, source=_pinned(config.data.source)))
-        limit = getattr(config.data, "max_tokens", None)
-        if limit == "auto":
-            limit = HUB_TOKENS if job.stage == "evaluate" else None
-        for name in config.data.source if offline else ():
-            _download(name, limit or math.inf)
+        config = replace(config, data=_with_sources(job.stage, config, offline))
     return config
+
+
+def _pinned_data(data: Any) -> Any:
+    data = replace(data, source=_pinned(data.source), validation=_pinned(data.validation))
+    if isinstance(data, DataConfig):
+        data = replace(data, clean=replace(data.clean, overlap=_pinned(data.clean.overlap)))
+    return data
+
+
+def _with_sources(stage: str, config: Any, offline: bool) -> Any:
+    data = _pinned_data(config.data)
+    limit = getattr(data, "max_tokens", None)
+    if limit == "auto":
+        budget = config.train.tokens if isinstance(config, TextConfig) else "auto"
+        limit = HUB_TOKENS if stage == "evaluate" else None if budget == "auto" else max(budget, MIN_AUTO_TOKENS)
+    if offline:
+        for name in data.source:
+            _download(name, limit or math.inf)
+        for name in (*data.validation, *(data.clean.overlap if isinstance(data, DataConfig) else ())):
+            _download(name, math.inf)
+    return data
 
 
 def _with_corpus(config: PretrainConfig, offline: bool) -> PretrainConfig:
@@ -69,8 +92,7 @@ def _with_corpus(config: PretrainConfig, offline: bool) -> PretrainConfig:
         if same_text(parent, config):
             return config
         tokenizer = replace(tokenizer, reuse=str(parent.tokenizer))
-    clean = replace(data.clean, overlap=_pinned(data.clean.overlap))
-    data = replace(data, source=_pinned(data.source), validation=_pinned(data.validation), clean=clean)
+    data = _pinned_data(data)
     if offline:
         fetch(data, tokenizer, config.root, config.budget)
     return replace(config, data=data)

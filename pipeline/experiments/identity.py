@@ -24,17 +24,19 @@ PACKAGES = ("gptpipe", "torch", "lightning", "tokenizers", "datasets", "hydra-co
 
 
 def code_digests(stage: str = "pretrain") -> dict[str, str]:
-    """Of the code that decides what is learned. Comments, docstrings and layout do not count."""
-    digests = {}
+    """Of the code that decides what is learned."""
     packages = ("model", "train") if stage == "pretrain" else ("model", "train", "tune")
-    for file in sorted(file for package in packages for file in PIPELINE.glob(f"{package}/*.py")):
-        tree = ast.parse(file.read_bytes())
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-                node.value.value = None
-        lines = [line for line in ast.unparse(tree).splitlines() if line.strip() not in ("", "None")]
-        digests[file.relative_to(PIPELINE.parent).as_posix()] = digest_of(lines)
-    return digests
+    files = sorted(file for package in packages for file in PIPELINE.glob(f"{package}/*.py"))
+    return {file.relative_to(PIPELINE.parent).as_posix(): source_digest(file) for file in files}
+
+
+def source_digest(file: Path) -> str:
+    """Comments, docstrings and layout do not count."""
+    tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = None
+    return digest_of([line for line in ast.unparse(tree).splitlines() if line.strip() not in ("", "None")])
 
 
 def provenance() -> dict[str, Any]:
@@ -61,7 +63,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 def claim(run: Run, existing: Existing, values: dict[str, Any], record: dict[str, Any]) -> None:
     """Make `run` the run that `record` describes: check the one that exists, or start it. Hold its lock."""
-    code = code_digests(record["stage"])
+    code = code_digests(record["stage"]) | record.get("user_code", {})
     if run.exists():
         old = run.record()
         edited = [file for file in {**old["code"], **code} if old["code"].get(file) != code.get(file)]

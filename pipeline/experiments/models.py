@@ -75,7 +75,7 @@ class ModelSource:
             raise UserError(
                 f"{name} is not a reward model. Train one with gptpipe reward."
                 if reward
-                else f"{name} is a reward model, which writes no text. It is for gptpipe reinforce reward.model=."
+                else f"{name} is a reward model, which writes no text. It is for gptpipe reinforce reward_model=."
             )
 
     def load(self, reward: bool = False) -> "GPT":
@@ -86,7 +86,7 @@ class ModelSource:
         return read_model(self.folder) if self.step is None else checkpoint_model(Checkpoint(self.folder))
 
 
-def find_model(name: str, root: Path) -> ModelSource:
+def find_model(name: str, root: Path, key: str = "model") -> ModelSource:
     """Imports no torch, so a mistyped name is reported at once."""
     base, step = re.fullmatch(r"(.*?)(?:@(\d+))?", name, re.DOTALL).groups()  # type: ignore[union-attr]
     run = _find_run(base, root)
@@ -103,7 +103,7 @@ def find_model(name: str, root: Path) -> ModelSource:
         require((folder / "config.json").exists(), f"{name} is not a model folder: it has no config.json.")
         return ModelSource(folder, _run_at(folder.absolute().parent) if folder.name == "model" else None, None)
     names = [run.name for run in Run.all(root)]
-    unknown = f"model={name} is not a run under {root.absolute()}, a folder or a Hub id such as openai-community/gpt2."
+    unknown = f"{key}={name} is not a run under {root.absolute()}, a folder or a Hub id such as openai-community/gpt2."
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.startswith("runs/"):
         return ModelSource(_download(name), None, None, name)
     raise UserError(f"{unknown} {suggestion(base, names)}" if names else unknown)

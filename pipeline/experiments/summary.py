@@ -16,6 +16,7 @@ SCORES = {
     "val_reward": ("validation reward", "{:.4f}"),
     "val_kl": ("KL from the start", "{:.4f}"),
     "val_length": ("tokens in a reply", "{:.1f}"),
+    "val_finished": ("replies that end", "{:.0%}"),
 }
 SHOWN_CHARS = 400
 
@@ -47,7 +48,11 @@ def closing_summary(result: Mapping[str, Any]) -> str:
     rows |= {key: result[key] for key in ("model", "adapter") if result.get(key)}
     samples = [quoted(result["sample"])] if "sample" in result else []
     for sample in result.get("samples", ()):
-        samples.append("\n".join(quoted(shortened(text), f"{label:<7}") for label, text in sample.items()))
+        samples.append(
+            "\n".join(
+                quoted(shortened(text), f"{label:<{1 + max(map(len, sample))}}") for label, text in sample.items()
+            )
+        )
     return "".join(f"\nSample\n{sample}\n" for sample in samples) + f"\nResult\n{table(rows)}"
 
 

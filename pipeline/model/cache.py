@@ -45,12 +45,17 @@ class Cache:
         return other
 
     def select(self, rows: Tensor) -> None:
-        """Keep these rows, in this order. With as many rows as before, the buffers stay where they are."""
-        for (owner, name), buffer in self.buffers.items():
-            filled = buffer[..., : self.length, :][rows]
-            if len(rows) != len(buffer):
-                buffer = self.buffers[owner, name] = buffer.new_zeros(len(rows), *buffer.shape[1:])
-            buffer[..., : self.length, :] = filled
+        """Keep these rows, in this order. With no more rows than before, the buffers stay where they are."""
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
+        sources = rows[moved]
+        for key, buffer in self.buffers.items():
+            filled = buffer[..., : self.length, :]
+            if len(rows) > len(buffer):
+                self.buffers[key] = buffer.new_zeros(len(rows), *buffer.shape[1:])
+                self.buffers[key][..., : self.length, :] = filled.index_select(0, rows)
+            else:
+                filled.index_copy_(0, moved, filled.index_select(0, sources))
+                self.buffers[key] = buffer if len(rows) == len(buffer) else buffer[: len(rows)]
 
 
 class FixedCache(Cache):

@@ -91,6 +91,7 @@ class GPT(nn.Module):
         positions: Tensor | None = None,
         slots: Tensor | None = None,
         summed: bool = False,
+        temperature: float = 1.0,
     ) -> Tensor:
         """The log-probability of each target, 0 for NO_TARGET; or their sum, which is cheaper to train on.
 
@@ -101,4 +102,6 @@ class GPT(nn.Module):
             hidden = hidden.flatten(0, 1).index_select(0, slots)
         if self.reward_head is not None:
             return self.reward_head(hidden.float())[..., 0]
+        if temperature != 1:
+            hidden = hidden / temperature
         return target_logprobs(hidden, self.head_weight, targets, self.score_chunk, summed)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +23,7 @@ class Batch(NamedTuple):
     size: int  # tokens on all ranks together, without padding
     packings: Sequence[Any] = ()  # for each pass of packed examples
     waited: float = 0.0  # seconds that training stood still for it
+    facts: Mapping[str, float] = {}  # of the whole batch, for the log
 
     def passes(self) -> list[tuple[Any, ...]]:
         """Each is what an objective takes after the model."""

@@ -20,6 +20,7 @@ from pipeline.train.feed import Batch
 from pipeline.train.readout import Moment, Readout, peak_memory
 from pipeline.train.saver import Saver, diverged
 from pipeline.train.schedule import Schedule
+from pipeline.train.task import Course
 
 # A GPU's step is read once the next is queued, so the GPU never waits for the host.
 READ_LAG = {"cuda": 1, "cpu": 0}
@@ -55,7 +56,7 @@ class Overseer(Callback):
     pace: Pace
     saver: Saver
     tracker: Tracker | None  # rank 0's
-    validate: Callable[[], dict[str, float]]
+    course: Course
     save: Callable[[int, dict[str, Any]], None]
     peak_tokens_per_second: float
 
@@ -83,23 +84,25 @@ class Overseer(Callback):
         last = done == self.schedule.steps
         val_steps = math.ceil(self.schedule.steps / AUTO_VALIDATIONS) if train.val_steps == "auto" else train.val_steps
         validates = last or done % val_steps == 0
-        saves = last or done == self.schedule.decay_start or done % (train.checkpoint_steps or math.inf) == 0
-        if validates or saves or self._save_asked or self._stop_signal or not READ_LAG[device.type]:
-            self._pause(self._read(), validates, saves)
+        self._save_asked |= (
+            last or done == self.schedule.decay_start or done % (train.checkpoint_steps or math.inf) == 0
+        )
+        if validates or self._save_asked or self._stop_signal or not READ_LAG[device.type]:
+            self._pause(self._read(), validates)
 
-    def _pause(self, row: dict[str, Any], validates: bool, saves: bool) -> None:
+    def _pause(self, row: dict[str, Any], validates: bool) -> None:
         step = row["step"]
         if validates:
-            row |= (scores := self.validate())
+            row |= (scores := self.course.validate())
             if not math.isfinite(sum(scores.values())):
                 raise self._diverged(f"The validation loss after step {step} is")
         self._log(row)
-        if saves := saves or self._save_asked or self._stop_signal is not None:
+        if saves := (self._save_asked or self._stop_signal is not None) and step % self.course.round_steps == 0:
             if self.tracker is not None:
                 self.tracker.metrics.sync()
             self.save(step, row)
             self._last_save, self._save_asked = time.monotonic(), False
-        if self._stop_signal and step < self.schedule.steps:
+        if saves and self._stop_signal and step < self.schedule.steps:
             self.saver.finish()
             message = f"Stopped by {self._stop_signal.name} and saved at step {step}. The same command resumes."
             raise self.group.end(message, 128 + self._stop_signal)
@@ -124,6 +127,7 @@ class Overseer(Callback):
             "tokens": self.pace.tokens,
             "seconds": round(self.pace.seconds, 3),
             **means,
+            **batch.facts,
             "lr": schedule.optim.lr * schedule.rate_factor(step - 1),
             "data_wait_seconds": round(batch.waited, 5),
             "memory_bytes": peak_memory(self.group.device),

@@ -68,7 +68,7 @@ def train_steps(job: Job, group: Group, start: Checkpoint | None, stop: StopRequ
             }
             saver.save(step, own_share({**weight_pieces(model), **optimizer.pieces()}, group, tuning.shards), state)
 
-        overseer = Overseer(schedule, job.train, group, stop, pace, saver, tracker, course.validate, save, peak_rate)
+        overseer = Overseer(schedule, job.train, group, stop, pace, saver, tracker, course, save, peak_rate)
         module = TrainingModule(model, course.objective, optimizer, group, job.seed)
         if tracker is not None:
             tracker.begin()

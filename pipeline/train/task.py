@@ -1,6 +1,6 @@
 """What a stage trains on and for. Everything else about a run is the same for all stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ from pipeline.model.gpt import GPT
 from pipeline.ranks.group import Group
 from pipeline.ranks.signals import StopRequest
 from pipeline.train.cost import Tuning
-from pipeline.train.feed import Feed, Share
+from pipeline.train.feed import Batch, Share
 from pipeline.train.objectives import Objective
 
 if TYPE_CHECKING:
@@ -28,9 +28,10 @@ class Rank:
 
 
 class Course(NamedTuple):
-    feed: Feed
+    feed: Iterable[Batch]  # with a length, or Lightning would read ahead
     objective: Objective
     validate: Callable[[], dict[str, float]]
+    round_steps: int = 1  # that share a batch which the weights made; a run saves and stops only between rounds
 
 
 class Task(Protocol):

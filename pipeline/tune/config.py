@@ -119,3 +119,40 @@ class PreferConfig(ExampleConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.beta > 0, f"beta must be positive, not {self.beta}.")
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    prompts: int
+    replies: int
+    updates: int
+    max_new_tokens: int | Auto
+    temperature: float
+    batch: int
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            require(value == "auto" or value > 0, f"rollout.{key} must be positive, not {value}.")
+        require(self.replies > 1, "rollout.replies must be 2 or more, since a reply is judged against the others.")
+
+
+@dataclass(frozen=True)
+class ReinforceConfig(ExampleConfig):
+    reward_model: str | None
+    reward_function: str | None
+    kl: float
+    clip: float
+    rollout: RolloutConfig
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.reward_model or self.reward_function,
+            "reinforce needs a reward. Add reward_model=RUN or reward_function=FILE.py:NAME.",
+        )
+        require(self.kl >= 0, "kl cannot be negative.")
+        require(self.clip > 0, f"clip must be positive, not {self.clip}.")
+        require(
+            self.train.tokens == self.train.batch_tokens == "auto",
+            "reinforce counts prompts, not tokens. Use train.epochs and rollout.prompts.",
+        )

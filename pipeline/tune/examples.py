@@ -23,12 +23,11 @@ from pipeline.train.schedule import Schedule
 from pipeline.train.task import Course, Rank
 from pipeline.train.validation import evaluating
 from pipeline.tune.config import ExampleConfig
-from pipeline.tune.packing import Entry, in_passes, pack
+from pipeline.tune.packing import LEAST_WIDTH, Entry, in_passes, pack
 from pipeline.tune.samples import before_and_after
 from pipeline.tune.start import Start
 
 Rows = Sequence[np.ndarray]  # each as the numbers of its examples
-LEAST_WIDTH = 512  # narrower rows would leave more of themselves empty
 BLOCK = 128  # FlexAttention's
 
 
@@ -73,6 +72,11 @@ def describe_examples(examples: Examples, noun: str) -> dict[str, str]:
     preview = "".join(f"⟦{shortened(text)}⟧" if target else shortened(text) for text, target in manifest["preview"][:4])
     marks = "⟦targets⟧ are marked" if "⟦" in preview else "as the model reads it"
     return rows | {"preview": f"the first one; {marks}\n{quoted(preview, '  ')}"}
+
+
+def example_counts(examples: Examples) -> dict[str, Any]:
+    held_out, skipped = int(examples.index["held_out"].sum()), sum(examples.manifest["skipped"].values())
+    return {"examples": len(examples.index) - held_out, "val_examples": held_out, "skipped": skipped}
 
 
 def held_out_prompts(examples: Examples, count: int) -> list[tuple[str, list[int]]]:
@@ -185,14 +189,10 @@ class PackedTask:
         return {"packing": seen} | describe_examples(self.examples, self.noun)
 
     def conclude(self, job: Job, device: torch.device) -> dict[str, Any]:
-        examples = self.examples
-        held_out = int(examples.index["held_out"].sum())
-        return {
-            "examples": len(examples.index) - held_out,
-            "val_examples": held_out,
-            "skipped": sum(examples.manifest["skipped"].values()),
-            "samples": before_and_after(job, device, held_out_prompts(examples, self.samples)),
-        }
+        return example_counts(self.examples) | {"samples": self.sampled(job, device) if self.samples else []}
+
+    def sampled(self, job: Job, device: torch.device) -> list[dict[str, str]]:
+        return before_and_after(job, device, held_out_prompts(self.examples, self.samples))
 
     def packed_course(
         self, job: Job, rank: Rank, objective: Objective, counts: np.ndarray, values: np.ndarray

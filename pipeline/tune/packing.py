@@ -2,16 +2,17 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep.turns import Item
+from data_prep.turns import Item, Turn, lay_out_turns, shared_start
 from pipeline.train.feed import Share
 
+LEAST_WIDTH = 512  # narrower rows would leave more of themselves empty
 TRIM_MULTIPLE = 32  # a CPU's matmul library prepares a kernel for each new shape
 
 
@@ -27,6 +28,18 @@ class Packing(NamedTuple):
 class Entry(NamedTuple):
     item: Item
     values: np.ndarray
+
+
+def items_within(turns: Sequence[Turn], width: int, branch: bool) -> Iterator[Item]:
+    """The turns in their order, with as many in each item as fit in `width`, and at least one."""
+    first = size = 0
+    for number, turn in enumerate(turns):
+        shared = shared_start(turn.inputs, turns[number - 1].inputs) if branch and number > first else 0
+        if number > first and size + len(turn.inputs) - shared > width:
+            yield lay_out_turns(turns[first:number], branch)
+            first, size, shared = number, 0, 0
+        size += len(turn.inputs) - shared
+    yield lay_out_turns(turns[first:], branch)
 
 
 def pack(lengths: Sequence[int], width: int) -> list[list[int]]:

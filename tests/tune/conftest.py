@@ -21,7 +21,7 @@ def examples(tmp_path_factory):
 def tuned_until(monkeypatch):
     """Runs a stage, and sends this process a real SIGTERM just before the given step."""
 
-    def run(step, *arguments):
+    def run(step, *arguments, saved=None):
         log = Tracker.log
 
         def log_then_signal(self, row, *rest):
@@ -29,7 +29,7 @@ def tuned_until(monkeypatch):
             if row["step"] == step - 1:
                 signal.raise_signal(signal.SIGTERM)
 
-        with monkeypatch.context() as patch, pytest.raises(Ended, match=f"saved at step {step}"):
+        with monkeypatch.context() as patch, pytest.raises(Ended, match=f"saved at step {saved or step}"):
             patch.setattr(Tracker, "log", log_then_signal)
             tune(*arguments)
 

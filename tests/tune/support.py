@@ -2,13 +2,18 @@
 
 import json
 import random
+from pathlib import Path
+
+import pytest
 
 from data_prep.tokenizer import Tokenizer
 from pipeline.model.folder import write_model
-from tests.helpers import random_model, run_stage
+from tests.helpers import assert_same_weights, metrics, random_model, run_stage
 from tests.inference_helpers import SHAPES, WORDS, small_tokenizer
 
 STOCK = ("gpt2", "llama", "modern")
+QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True}
+REWARDS = Path(__file__).with_name("rewards.py")
 SHORT = ("samples=0", "train.batch_tokens=128", "lora.rank=4")
 
 
@@ -45,9 +50,26 @@ def tune(stage, root, model, source, *words):
     return run_stage(stage, *tuning_words(root, model, source, *words))
 
 
-def make_job(stage, module, root, model, source, *words):
-    from pipeline.tune.start import Start
-    from tests.helpers import stage_config
+def reinforce_words(*words):
+    small = ("train.batch_tokens=auto", "rollout.prompts=4", "rollout.replies=4", "rollout.max_new_tokens=8")
+    return [*small, f"reward_function={REWARDS}:letters", *words]
 
-    config = stage_config(stage, *tuning_words(root, model, source, *words))
-    return module.make_job(Start.find(stage, config), config)
+
+def said(role, text):
+    return [{"role": role, "content": text}]
+
+
+def loaded(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True).eval()
+
+
+def assert_same_run(root, one, other, tolerance=2e-3):
+    assert_same_weights(one, other, tolerance)
+    for key in ("step", "tokens", "loss", "grad_norm"):
+        ours, theirs = ([row[key] for row in metrics(root, result["name"])] for result in (one, other))
+        assert theirs == pytest.approx(ours, rel=1e-3, abs=1e-5), key
+    score = "val_reward" if "val_reward" in one else "val_loss"
+    assert other[score] == pytest.approx(one[score], rel=1e-3)
+    assert other[f"{score}_before"] == pytest.approx(one[f"{score}_before"], rel=1e-4)

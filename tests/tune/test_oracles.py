@@ -10,26 +10,17 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from data_prep.examples import Examples
 from pipeline.experiments.models import find_model
 from pipeline.experiments.run import Run
 from pipeline.model.folder import read_model
 from tests.helpers import metrics
-from tests.tune.support import STOCK, base_folder, rows, tune, write_rows
+from tests.tune.support import QUIET, STOCK, base_folder, loaded, rows, said, tune, write_rows
 
 TOKENS = torch.randint(300, (2, 24), generator=torch.Generator().manual_seed(1))
 ONE_BATCH = ("train.batch_tokens=1024", "train.epochs=3", "optim.warmup_steps=0", "optim.clip=null")
-QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True}
-
-
-def said(role, text):
-    return [{"role": role, "content": text}]
-
-
-def loaded(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True).eval()
 
 
 def trl_batch(trainer):

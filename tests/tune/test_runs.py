@@ -18,18 +18,9 @@ from pipeline.experiments.models import find_model
 from pipeline.experiments.run import Run
 from pipeline.tune import preference
 from tests.helpers import assert_same_weights, command, metrics, pretrain, run_stage, weights
-from tests.tune.support import base_folder, rows, tune, tuning_words, write_rows
+from tests.tune.support import assert_same_run, base_folder, reinforce_words, rows, tune, tuning_words, write_rows
 
 LN_2 = pytest.approx(math.log(2), abs=1e-5)
-
-
-def assert_same_run(root, one, other, tolerance=2e-3):
-    assert_same_weights(one, other, tolerance)
-    for key in ("step", "tokens", "loss", "grad_norm"):
-        ours, theirs = ([row[key] for row in metrics(root, result["name"])] for result in (one, other))
-        assert theirs == pytest.approx(ours, rel=1e-3, abs=1e-5), key
-    assert other["val_loss"] == pytest.approx(one["val_loss"], rel=1e-3)
-    assert other["val_loss_before"] == pytest.approx(one["val_loss_before"], rel=1e-4)
 
 
 def test_each_result_starts_the_next_stage(shards, corpus, examples, tmp_path, capsys):
@@ -170,10 +161,14 @@ def test_two_ranks_under_ddp_and_fsdp_learn_what_one_process_does(base, examples
     uneven = write_rows(tmp_path / "uneven.jsonl", rows(215))
     extras = base_folder(tmp_path / "extras", "extras")
     wide = ("train.batch_tokens=2048", "optim.lr=0.003", "optim.clip=0.05", "json=true")
+    rounds = reinforce_words("train.epochs=0.25", "rollout.updates=2", "rollout.replies=8", "train.val_steps=3")
     cases = {
         "lora": ("instruct", tmp_path, base, uneven, *wide),
         "dpo": ("prefer", tmp_path, extras, uneven, *wide, "train.epochs=0.4"),
         "full": ("prefer", tmp_path, base, uneven, *wide, "train.epochs=0.4", "lora.rank=0", "optim.lr=0.0003"),
+        "reward": ("reward", tmp_path, base, uneven, *wide, "train.epochs=0.4"),
+        "grpo": ("reinforce", tmp_path, extras, examples, *wide, *rounds),
+        "grpo-full": ("reinforce", tmp_path, base, examples, *wide, *rounds, "lora.rank=0", "optim.lr=0.0003"),
         "text": ("finetune", tmp_path, base, corpus, *wide, "train.tokens=4096", "train.val_tokens=512"),
     }
     runs = [
@@ -181,6 +176,8 @@ def test_two_ranks_under_ddp_and_fsdp_learn_what_one_process_does(base, examples
         for name, (stage, *rest) in cases.items()
         for strategy in ("ddp", "fsdp")
     ]
+    # Frozen weights in bf16 share each FSDP group with adapters in fp32.
+    runs.append([*next(run for run in runs if "name=grpo-fsdp" in run), "name=bf16", "hardware.precision=bf16"])
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     program = ["--nproc-per-node=2", "--no-python", sys.executable, "-c", PROGRAM, json.dumps(runs)]
     done = subprocess.run([*launcher, *program], capture_output=True, text=True, timeout=800)
@@ -190,6 +187,7 @@ def test_two_ranks_under_ddp_and_fsdp_learn_what_one_process_does(base, examples
         alone = tune(*arguments, f"name={name}", "train.micro_batch=4")
         for strategy in ("ddp", "fsdp"):
             assert_same_run(tmp_path, alone, results[f"{name}-{strategy}"])
+    assert results["bf16"]["val_kl"] > 0 == results["bf16"]["val_kl_before"]
 
 
 def test_a_compiled_run_with_fixed_shapes_learns_the_same(base, examples, tmp_path, monkeypatch):
@@ -211,4 +209,9 @@ def test_submit_chains_the_stages():
         "submit", "pretrain,finetune,instruct,prefer", "name=m", "prefer.beta=0.2", "dry_run=true", "json=true"
     )
     assert done.returncode == 0, done.stderr
-    assert [job["after"] for job in json.loads(done.stdout)["jobs"]] == [None, "1-pretrain", "2-finetune", "3-instruct"]
+    assert [job["after"] for job in json.loads(done.stdout)["jobs"]] == [
+        [],
+        ["1-pretrain"],
+        ["2-finetune"],
+        ["3-instruct"],
+    ]
