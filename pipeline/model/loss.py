@@ -22,7 +22,7 @@ def score_chunk(
     """Each target's log-probability (0 where there is none) and, if asked, its gradient by the logits."""
     logits = (frozen_linear if frozen else F.linear)(hidden, weight).float()
     if vocab_size < len(weight):
-        logits[:, vocab_size:] = -torch.inf
+        logits[:, vocab_size:].fill_(-torch.inf)
     counted = (targets != NO_TARGET)[:, None]
     targets = targets.clamp(min=0)[:, None]
     if torch.compiler.is_compiling():
