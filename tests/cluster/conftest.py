@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -64,6 +65,7 @@ class Slurm:
         """A requeued job would wait for two minutes."""
         for job in self.call("squeue", "-h", "--states=pending", "-O", "JobID,RestartCnt,Reason").splitlines():
             if job.split()[1] != "0" and job.split()[2] == "BeginTime":
+                time.sleep(1)  # a node refuses a job in the second in which its last start was revoked
                 subprocess.run(["scontrol", "update", f"JobId={job.split()[0]}", "StartTime=now"], capture_output=True)
 
     def wait_for(self, condition):

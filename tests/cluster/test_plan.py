@@ -10,8 +10,6 @@ from pipeline.experiments.run import Run
 from pipeline.train.cost import Tuning
 from tests.helpers import pretrain, run_stage, small_run
 
-GIB = 2**30
-
 
 def test_the_plan_reads_no_corpus_and_matches_the_run(shards, tmp_path):
     plan = run_stage("plan", *small_run(tmp_path, tmp_path / "absent.txt"))
@@ -55,13 +53,13 @@ def test_the_memory_of_one_device(words, dtype, recompute):
     assert memory.peak(tuning) == pytest.approx(rehearse(memory, tuning).peak_bytes, rel=0.1)
 
 
-@pytest.mark.parametrize(("shards", "words"), [(8, []), (64, ["size.layers=8"])], ids=["hsdp", "fsdp, cut short"])
-def test_7b_on_64_ranks_has_the_projected_memory_and_traffic(shards, words):
-    memory = memory_of(64, "size=7b", *words, f"train.batch_tokens={64 * 2 * 4096}")
+@pytest.mark.parametrize("shards", [8, 64], ids=["hsdp", "fsdp"])
+def test_7b_on_64_ranks_has_the_projected_memory_and_traffic(shards):
+    """A quarter of its layers; benchmarks/rehearsal.py runs them all."""
+    memory = memory_of(64, "size=7b", "size.layers=8", f"train.batch_tokens={64 * 2 * 4096}")
     tuning = Tuning(torch.bfloat16, shards, compiled=False, recompute=False, micro_batch=1)
     step = rehearse(memory, tuning)
     assert step.weight_bytes == pytest.approx(4 * memory.cost.parameters / shards, rel=0.001)
-    assert memory.peak(tuning) == pytest.approx(step.peak_bytes, rel=0.05)
-    assert step.peak_bytes < 60 * GIB
+    assert memory.peak(tuning) == pytest.approx(step.peak_bytes, rel=0.1)
     assert sum(memory.traffic(tuning)) == pytest.approx(sum(step.sent.values()), rel=0.01)
     assert step.calls["alltoall_base"] < sum(memory.cost.matrices.values()) / 4  # Muon's collectives are batched

@@ -41,7 +41,7 @@ def test_one_process_ddp_and_fsdp_end_with_the_same_weights(optim, arch, shards,
     one = pretrain(root, shards, CLIP, f"optim={optim}", f"arch={arch}")
     assert min(row["grad_norm"] for row in metrics(root, one["name"])) > 0.05  # so clipping bites
     for strategy in ("ddp", "fsdp"):
-        assert_same_run(root, one, results[f"two-optim{optim}-arch{arch}-strategy{strategy}"])
+        assert_same_run(root, one, results[f"two-{optim}-{arch}-{strategy}"])
 
 
 def test_a_run_moves_between_rank_counts_and_strategies(shards, tmp_path, stopped_at):
