@@ -17,6 +17,7 @@ from pipeline.config import flatten
 from pipeline.experiments.settings import affects_learning
 
 LONGEST_LABEL = 24
+PRETRAINING = ("plan", "prepare", "pretrain")  # they describe one run, so they give it one name
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Sweep:
         name = "null" if "name" in swept_keys else given.get("name", "null")
         if name == "null":
             fixed = {key: text for key, text in given.items() if key not in swept_keys and _takes(*training[0], key)}
-            name = str(preset.get("name") or _derived_name(fixed, swept_keys - tried.keys()))
+            name = str(preset.get("name") or _derived_name(training[0][0], fixed, swept_keys - tried.keys()))
         # A stage before the swept one has a single run, which keeps the name that it has outside a sweep.
         if owners[0] == training[0][0] and given.get("name", "null") == "null":
             words = [*(word for word in words if word != "name=null"), f"name={name}"]
@@ -79,10 +80,10 @@ def _experiment(name: str | None, config_dirs: Sequence[Path]) -> dict[str, Any]
     return {}
 
 
-def _derived_name(fixed: Mapping[str, str], swept_keys: set[str]) -> str:
+def _derived_name(stage: str, fixed: Mapping[str, str], swept_keys: set[str]) -> str:
     """It follows from what the runs have in common, so more values extend a sweep, and other data starts another."""
     common = {key: text for key, text in fixed.items() if affects_learning(key) and key != "experiment"}
-    title = re.sub(r"[^\w.-]+", "_", fixed.get("experiment", "sweep"))
+    title = re.sub(r"[^\w.-]+", "_", fixed.get("experiment", "sweep" if stage in PRETRAINING else stage))
     return title + (f"-{digest_of([common, sorted(swept_keys)])[:4]}" if common or swept_keys else "")
 
 

@@ -16,6 +16,19 @@ SECTIONS = {
         ("Gradient norm", "grad_norm", X_AXIS),
         ("Learning rate", "lr", X_AXIS),
     ],
+    "Preferences": [
+        ("Validation accuracy", "val_accuracy", X_AXIS),
+        ("Validation margin", "val_margin", X_AXIS),
+        ("Training accuracy", "accuracy", X_AXIS),
+    ],
+    "Reinforcement": [
+        ("Validation reward", "val_reward", X_AXIS),
+        ("Validation reward by KL", "val_reward", "val_kl"),
+        ("Validation reply length", "val_length", X_AXIS),
+        ("Training reward", "reward", X_AXIS),
+        ("KL from the start", "kl", X_AXIS),
+        ("Reply length", "length", X_AXIS),
+    ],
     "Speed": [
         ("Tokens per second", "tokens_per_second", X_AXIS),
         ("MFU", "mfu", X_AXIS),
@@ -23,6 +36,12 @@ SECTIONS = {
         ("Wait for data (s a step)", "data_wait_seconds", X_AXIS),
     ],
 }
+CLOSED = ("Preferences", "Reinforcement")  # empty in a project that only pretrains
+UNTITLED = {"RunComparer": "Settings that differ", "WeavePanelSummaryTable": "Samples"}
+
+
+def title_of(panel: Any) -> str:
+    return UNTITLED.get(type(panel).__name__) or panel.title
 
 
 def workspace(entity: str, project: str, title: str) -> Any:
@@ -44,6 +63,8 @@ def workspace(entity: str, project: str, title: str) -> Any:
         entity=entity,
         project=project,
         name=title,
-        sections=[spaces.Section(name=name, panels=shown, is_open=True) for name, shown in sections.items()],
+        sections=[
+            spaces.Section(name=name, panels=shown, is_open=name not in CLOSED) for name, shown in sections.items()
+        ],
         settings=spaces.WorkspaceSettings(x_axis=X_AXIS, max_runs=50),
     )

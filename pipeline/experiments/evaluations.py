@@ -22,7 +22,6 @@ def store(run: Run, label: str, settings: Mapping[str, Any], result: Mapping[str
     head = {"format_version": EVALUATION_VERSION, "time": stamp, "label": label, "settings": settings}
     write_json(path, head | dict(result))
     # A W&B run has one writer at a time. One that is training sends its evaluations when it ends.
-    kept_private = wandb.mode == "auto" and run.record().get("wandb", {}).get("mode") == "disabled"
-    if run.state() != "running" and not kept_private:
-        WandbLog(wandb, run).close(run.state())
+    if run.state() != "running":
+        WandbLog(wandb, run, "evaluate").close(run.state())
     return path

@@ -16,7 +16,7 @@ def numbers(values: Mapping[str, Any]) -> dict[str, float]:
 
 
 def samples(result: Mapping[str, Any]) -> list[dict[str, str]]:
-    """Rows of a table. Only the column `prompt` holds the user's own text."""
+    """Rows of a table."""
     rows = result.get("samples") or ([{"sample": result["sample"]}] if "sample" in result else [])
     return [{column: str(text) for column, text in row.items()} for row in rows]
 

@@ -3,9 +3,9 @@
 BOOKKEEPING = (
     "name", "root", "json", "existing", "dry_run", "wandb", "cluster", "hardware.timeout_minutes", "data.workers",
     "data.encoder", "data.range_bytes", "data.shard_tokens", "train.val_steps", "train.checkpoint_steps",
-    "train.checkpoint_minutes", "train.keep_checkpoints",
+    "train.checkpoint_minutes", "train.keep_checkpoints", "samples",
 )  # fmt: skip
-SPEED_ONLY = ("hardware", "train.micro_batch")
+SPEED_ONLY = ("hardware", "train.micro_batch", "rollout.batch")
 
 
 def _among(key: str, keys: tuple[str, ...]) -> bool:

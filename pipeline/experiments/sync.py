@@ -37,7 +37,7 @@ def send(run: Run, config: WandbConfig) -> str:
     state, before = run.state(), run.record().get("wandb", {})
     place = placement(config, before)
     fingerprint = _fingerprint(run, place, state)  # now, since the run may go on meanwhile
-    log = WandbLog(config, run, strict=True)
+    log = WandbLog(config, run, "sync")
     log.close(state)
     write_text(_receipt(run), fingerprint)
     if state != "running" and before | place != before:

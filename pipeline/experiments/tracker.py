@@ -34,7 +34,7 @@ class Tracker:
         """For the holder of the run's lock. A row needs `step` and `tokens`; its other keys are up to the stage."""
         self.metrics = MetricsFile(run.metrics, start)
         keep_held_out(run)
-        self.wandb = WandbLog(wandb, run)
+        self.wandb = WandbLog(wandb, run, "train")
         run.update(ended=None, host=socket.gethostname(), wandb=self.wandb.place | {"mode": self.wandb.mode})
         self._run, self._start, self._steps = run, start, steps
         self._bar: Progress | None = None

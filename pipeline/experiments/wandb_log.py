@@ -10,18 +10,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from data_prep.errors import UserError, require
+from data_prep.errors import UserError
 from pipeline.config import flatten
 from pipeline.console import say
 from pipeline.experiments.metrics import whole_rows
 from pipeline.experiments.results import HEADLINES, evaluations, numbers, samples
 from pipeline.experiments.run import Run, State
+from pipeline.experiments.wandb_access import choose_mode, first_line, user_settings
 
 PATIENCE_SECONDS = 30
 UPLOAD_SECONDS = 3600  # for those who wait for nothing else: `sync`, and a run that was asked to upload files
 CONFIRM_SECONDS = 60
 X_AXIS = "tokens"
 SAMPLES = "samples"
+MODELS_OWN_TEXT = ("sample", "before", "after")  # any other column of the samples may quote the user's data
 
 
 @dataclass(frozen=True)
@@ -32,35 +34,6 @@ class WandbConfig:
     group: str | None
     tags: tuple[str, ...]
     upload: tuple[Literal["weights", "shards", "prompts"], ...]
-
-
-def obstacle() -> str:
-    """Why W&B's server cannot be used; empty if it can. W&B itself would prompt for a key, or retry for minutes."""
-    import requests
-
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-    if not (os.environ.get("WANDB_API_KEY") or requests.utils.get_netrc_auth(server)):
-        return "no key; `wandb login` sets one"
-    try:
-        requests.head(server, timeout=5)
-    except requests.RequestException:
-        return "no route to the server"
-    return ""
-
-
-def require_server() -> None:
-    reason = obstacle()
-    require(not reason, f"W&B cannot be used from here: {reason}. `gptpipe compare` works without it.")
-
-
-def choose_mode(config: WandbConfig) -> tuple[str, str]:
-    """The mode, and why it is not online."""
-    mode = os.environ.get("WANDB_MODE", "online") if config.mode == "auto" else config.mode
-    if mode != "online":
-        return "disabled" if mode == "disabled" else "offline", ""
-    reason = obstacle()
-    return "offline" if reason else "online", reason
 
 
 def default_project() -> str:
@@ -79,20 +52,21 @@ def placement(config: WandbConfig, before: Mapping[str, Any]) -> dict[str, Any]:
     return {key: getattr(config, key) or before.get(key) or value or None for key, value in variables.items()}
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 class WandbLog:
     """The W&B run of a run folder. Every process that opens it adds to the same W&B run."""
 
-    def __init__(self, config: WandbConfig, run: Run, strict: bool = False) -> None:
-        """With `strict`, it is online, and a failure is an error."""
-        self._folder, self._strict = run, strict
+    def __init__(self, config: WandbConfig, run: Run, purpose: Literal["train", "evaluate", "sync"]) -> None:
+        """For `sync` it is online, and a failure is an error. `evaluate` does not publish a run that is not there."""
+        self._folder, self._strict, self._trains = run, purpose == "sync", purpose == "train"
         self._run: Any = None
         self._next_step = 0
-        self.place = placement(config, run.record().get("wandb", {}))
-        self.mode, reason = ("online", "") if strict else choose_mode(config)
+        before = run.record().get("wandb", {})
+        self.place = placement(config, before)
+        kept = before.get("mode") if purpose == "evaluate" and config.mode == "auto" else None
+        self.mode, reason = "online" if self._strict else "disabled", ""
+        if not self._strict and kept != "disabled":
+            with self._contained():
+                self.mode, reason = choose_mode(config.mode, stay_offline=kept == "offline")
         self.description = "disabled" if self.mode == "disabled" else "failed"
         for attempt in {"online": ("online", "offline"), "offline": ("offline",), "disabled": ()}[self.mode]:
             with self._contained():
@@ -106,7 +80,7 @@ class WandbLog:
                 self.log(row)
 
     def _open(self, mode: Any) -> str | None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        user_settings()
         import wandb
 
         run, record = self._folder, self._folder.record()
@@ -127,6 +101,8 @@ class WandbLog:
                 console="off",
                 save_code=False,
                 disable_git=True,
+                x_disable_meta=not self._trains,  # or a login node would pass for the machine that trained
+                x_disable_stats=not self._trains,
                 init_timeout=PATIENCE_SECONDS,
                 finish_timeout=UPLOAD_SECONDS if patient else PATIENCE_SECONDS,
                 finish_timeout_raises=True,
@@ -152,6 +128,8 @@ class WandbLog:
         """Steps that the server has are left out: after a crash, those since the checkpoint are made again."""
         if self._run is not None and row["step"] >= self._next_step:
             with self._contained():
+                if row["step"] == 1 and (before := self._folder.record().get("before")):
+                    self._run.log({"step": 0, X_AXIS: 0, "seconds": 0, **before}, step=0, commit=True)
                 self._run.log(dict(row), step=row["step"], commit=True)
                 self._next_step = row["step"] + 1
 
@@ -190,8 +168,8 @@ class WandbLog:
     def _add_samples(self) -> None:
         import wandb
 
-        if rows := samples(self._folder.record().get("result") or {}):
-            columns = [column for column in rows[0] if column != "prompt" or "prompts" in (self.place["upload"] or ())]
+        rows, asked = samples(self._folder.record().get("result") or {}), "prompts" in (self.place["upload"] or ())
+        if columns := [column for row in rows[:1] for column in row if asked or column in MODELS_OWN_TEXT]:
             cells = [[self._folder.name, *(row.get(column, "") for column in columns)] for row in rows]
             self._run.summary[SAMPLES] = wandb.Table(columns=["run", *columns], data=cells)
 
@@ -207,9 +185,3 @@ class WandbLog:
             artifact = wandb.Artifact(name, kind)
             artifact.add_dir(str(folder), skip_cache=True, policy="immutable")
             self._run.log_artifact(artifact).wait(UPLOAD_SECONDS)
-
-    def summarize(self, values: Mapping[str, Any]) -> None:
-        """Numbers only: text may be the user's own."""
-        if self._run is not None:
-            with self._contained():
-                self._run.summary.update(numbers(values))

@@ -8,8 +8,9 @@ from typing import Any
 
 from data_prep.errors import UserError, require
 from pipeline.console import table
-from pipeline.experiments.dashboard import workspace
-from pipeline.experiments.wandb_log import PATIENCE_SECONDS, default_project, first_line, require_server
+from pipeline.experiments.dashboard import title_of, workspace
+from pipeline.experiments.wandb_access import first_line, require_server
+from pipeline.experiments.wandb_log import PATIENCE_SECONDS, default_project
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,7 @@ def run(config: Config) -> dict[str, Any]:
             f"W&B did not take the workspace: {first_line(error)}\n"
             f"Check wandb.entity=, and that the project {project} exists: a first run or `gptpipe sync` makes it."
         ) from error
-    panels = {
-        each.name: [getattr(panel, "title", type(panel).__name__) for panel in each.panels] for each in view.sections
-    }
+    panels = {each.name: [title_of(panel) for panel in each.panels] for each in view.sections}
     if not config.json:
         print(url or table({name: "; ".join(titles) for name, titles in panels.items()}))
     return {"url": url, "panels": panels}

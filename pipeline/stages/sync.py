@@ -8,7 +8,8 @@ from data_prep.errors import UserError, require
 from pipeline.console import printable, say
 from pipeline.experiments.selection import select
 from pipeline.experiments.sync import reason_to_skip, send
-from pipeline.experiments.wandb_log import WandbConfig, require_server
+from pipeline.experiments.wandb_access import require_server
+from pipeline.experiments.wandb_log import WandbConfig
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,12 @@ def versions(entries: Sequence[Entry], baseline: Entry) -> list[Version]:
     """The baseline's is first. Empty if all runs had the same code and packages."""
     runs: dict[str, list[str]] = {}
     records: dict[str, Mapping[str, Any]] = {}
-    for entry in sorted(entries, key=lambda entry: entry is not baseline):
+    ordered = sorted(entries, key=lambda entry: entry is not baseline)
+    for entry in ordered:
         changes = entry.record.get("code_changes", [])
         for number, record in enumerate([entry.record, *changes]):
             # A record holds the digests of the code that the run has now, so they say nothing of its earlier code.
-            record = {**record, "code": entry.record.get("code") if number == len(changes) else None}
+            record = {**record, "code": _digests(entry, ordered) if number == len(changes) else None}
             key = repr([record.get(key) for key in ("commit", "diff", "code", "packages")])
             records.setdefault(key, record)
             runs.setdefault(key, []).append(entry.name + " (after a resume)" * (number > 0))
@@ -55,6 +56,15 @@ def versions(entries: Sequence[Entry], baseline: Entry) -> list[Version]:
         packages = [f"{name} {record['packages'].get(name, 'absent')}" for name in _changed(base, record, "packages")]
         found.append(Version(runs[key], record.get("commit"), _changed(base, record, "code"), packages, shown))
     return found
+
+
+def _digests(entry: Entry, entries: Sequence[Entry]) -> dict[str, str]:
+    """A run has no digests of the folders that its stage does not use. There, it counts as the first that has."""
+    digests: dict[str, str] = {}
+    for each in (entry, *entries):
+        folders = {file.rpartition("/")[0] for file in digests}
+        digests |= {f: d for f, d in each.record.get("code", {}).items() if f.rpartition("/")[0] not in folders}
+    return dict(sorted(digests.items()))
 
 
 def _changed(base: Mapping[str, Any], record: Mapping[str, Any], key: str) -> list[str]:

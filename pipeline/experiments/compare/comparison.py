@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.console import printable, short
+from pipeline.console import short
 from pipeline.experiments.compare.curves import AXES, Curves, read_curves
 from pipeline.experiments.compare.differences import differing
 from pipeline.experiments.compare.entries import BITS, Entry
-from pipeline.experiments.compare.listing import columns, number, title
+from pipeline.experiments.compare.listing import columns, number, title, wrapped
 from pipeline.experiments.compare.scaling import Scaling, scaling_of
 from pipeline.experiments.compare.standings import Cohort, Pool, standings
 
@@ -55,6 +55,8 @@ class Comparison:
             {
                 "name": pool.name,
                 "runs": [entry.name for entry in pool.members],
+                "stage": pool.members[0].stage,
+                "parent": pool.members[0].record.get("parent"),
                 "comparable": cohort is self.main,
                 "baseline": cohort.baseline.name,
                 "finished": pool.finished,
@@ -63,12 +65,13 @@ class Comparison:
                 "count": len(pool.scores),
                 "mean": pool.mean,
                 "spread": pool.spread,
+                "before": pool.members[0].before.get(cohort.metric),
                 "difference": pool.difference,
                 "difference_margin": pool.margin,
                 "difference_at_tokens": pool.difference_tokens,
                 "target": cohort.target,
                 **{f"{axis}_to_target": pool.reached.get(axis) for axis in AXES},
-                "reached_before_first_validation": pool.reached_earlier,
+                "reached_by_first_validation": pool.reached_earlier,
                 **{f"sooner_in_{axis}": cohort.sooner(pool, axis) for axis in AXES},
                 "settings": self.pool_settings(pool),
             }
@@ -90,17 +93,27 @@ class Comparison:
         score = f"a {metric_name(main.metric)} of {best.mean:.4f}"
         score = f"{best.mean:.4f} bits per byte" if main.metric == BITS else score
         if len(main.pools) == 1:
-            return f"{best.name} has {score}."
-        words = f"{best.name} is best{'' if all(pool.finished for pool in main.pools) else ' so far'}, with {score}"
-        if best.difference is None:
-            return f"{words}."
-        words += f": {abs(best.difference):.4f} {'below' if best.difference < 0 else 'above'} {main.baseline.name}"
-        words += f" at {short(best.difference_tokens)} tokens" if best.difference_tokens else ""
-        if best.margin is None:
-            return f"{words}. Two or more seeds of each would show whether that is noise."
-        return (
-            f"{words}, which is {'more than' if abs(best.difference) > best.margin else 'within'} the noise of seeds."
-        )
+            before = best.members[0].before.get(main.metric)
+            since = "" if before is None else f", from {before:.4f} before tuning"
+            return f"{best.name} has {score}{'' if best.finished else ' so far'}{since}."
+        words = f"{best.name} is best{'' if all(pool.finished for pool in main.pools) else ' so far'}, with {score}."
+        other, rival = (main.pools[1], main.pools[1]) if best is main.baseline else (best, main.baseline)
+        if other.difference is None:
+            return words
+        gap = other.difference if other is best else -other.difference
+        words += f" At {short(other.difference_tokens)} tokens it is" if other.difference_tokens else " That is"
+        words += f" {abs(gap):.4f} {'below' if gap < 0 else 'above'} {rival.name}"
+        if other.margin is None:
+            return f"{words}; two or more seeds of each would show whether it is noise."
+        return f"{words}, {'more than' if abs(gap) > other.margin else 'within'} the noise between seeds."
+
+    def why_apart(self, cohort: Cohort) -> str:
+        stage, main = cohort.entries[0].stage, self.main.entries[0]
+        if stage != main.stage:
+            return f"Not comparable with the above: runs of {stage}."
+        same_text = cohort.entries[0].held_out.matches(main.held_out)
+        cause = "tokenizer" if same_text else "validation set or reward" if stage == "reinforce" else "validation set"
+        return f"Not comparable with the above: another {cause}."
 
     def notes(self) -> list[str]:
         notes, entries = [], self.main.entries
@@ -109,7 +122,7 @@ class Comparison:
                 "The tokenizers differ: losses are in bits per byte, and tokens hold different amounts of text."
             )
         samples = {
-            (each.held_out, each.tokenizer, each.record.get("val_tokens"), each.settings.get("train.context"))
+            (each.held_out, each.tokenizer, each.record.get("val_tokens"), context_of(each))
             for each in entries
             if BITS in each.validated
         }
@@ -137,14 +150,19 @@ class Comparison:
         for cohort in self.cohorts:
             if len(cohort.entries) > 1 and cohort.baseline.scores:
                 rows = [cells(cohort, pool) for pool in cohort.pools]
-                heading = "" if cohort is self.main else "Not comparable with the above:\n"
-                parts.append(f"{heading}{columns(rows, {'seeds'})}\n{target_words(cohort)}".rstrip())
-        parts.append(printable("\n".join(filter(None, [self.headline(), self.prediction(), *self.notes()]))))
+                heading = "" if cohort is self.main else f"{self.why_apart(cohort)}\n"
+                parts.append(f"{heading}{columns(rows, {'seeds'})}\n{wrapped(target_words(cohort))}".rstrip())
+        parts.append("\n".join(map(wrapped, filter(None, [self.headline(), self.prediction(), *self.notes()]))))
         return "\n\n".join(parts)
 
 
+def context_of(entry: Entry) -> int | None:
+    """Tuning settles an `auto` in the identity alone."""
+    return entry.record["identity"].get("train.row") or entry.settings.get("train.context")
+
+
 def target_words(cohort: Cohort) -> str:
-    if cohort.target is None:
+    if not any(_sooner(cohort, pool, "tokens") for pool in cohort.pools):
         return ""
     return f"Sooner: how many times sooner than the baseline it reached {title(cohort.metric)} {cohort.target:.4f}."
 
@@ -158,10 +176,14 @@ def cells(cohort: Cohort, pool: Pool) -> dict[str, str]:
     if pool.difference_tokens:
         difference += f" at {short(pool.difference_tokens)}"
     counted = f"{len(pool.counted)} of " * (0 < len(pool.counted) < len(pool.members))
-    return {
+    row = {
         "run": pool.name,
         "seeds": f"{counted}{len(pool.members)}",
         f"{title(cohort.metric)}{' ± sd' * any(each.spread is not None for each in cohort.pools)}": score,
+    }
+    if len(cohort.pools) == 1 and cohort.target is None:
+        return row
+    return row | {
         f"difference{' ± 95%' * any(each.margin is not None for each in cohort.pools)}": "baseline"
         if pool is cohort.baseline
         else difference,

@@ -59,6 +59,14 @@ class Curves:
     points: dict[str, Series]  # every validation; the extremes of the other metrics
     trends: dict[str, Series]  # of those others
     flops_per_token: float
+    before: dict[str, float]
+
+    def drawn(self, key: str) -> Series:
+        """A tuning run's validations begin with that of the model it started from."""
+        series = self.points[key]
+        if key not in self.before:
+            return series
+        return Series(*map(np.append, (0, 0, 0, self.before[key]), series._arrays()))
 
     def along(self, series: Series, axis: str) -> np.ndarray:
         """NaN where the run did not record it."""
@@ -86,7 +94,7 @@ def read_curves(entries: Sequence[Entry]) -> dict[Entry, Curves]:
         columns = read_columns(entry.run.metrics)
         missing = np.full(len(columns.get("step", ())), np.nan)
         step, tokens, seconds = (columns.pop(key, missing) for key in ("step", "tokens", "seconds"))
-        curves = Curves({}, {}, entry.record.get("flops_per_token") or np.nan)
+        curves = Curves({}, {}, entry.record.get("flops_per_token") or np.nan, entry.before)
         for key, value in columns.items():
             series = Series(step, tokens, seconds, value)
             if not (finite := np.isfinite(value)).all():

@@ -56,6 +56,11 @@ class Entry:
         return self.record.get("result") or {}
 
     @property
+    def before(self) -> dict[str, float]:
+        """The validation of the model that a tuning run started from."""
+        return self.record.get("before") or {}
+
+    @property
     def speed(self) -> float | None:
         return self.result.get("tokens_per_second") or self.last.get("tokens_per_second")
 
@@ -71,7 +76,6 @@ class Entry:
         return (
             self.stage == other.stage
             and self.held_out.matches(other.held_out)
-            and self.settings.get("reward") == other.settings.get("reward")
             and (self.tokenizer == other.tokenizer or not per_token)
         )
 

@@ -44,7 +44,7 @@ def figure(comparison: Comparison, axes: tuple[str, ...], kind: str) -> bytes:
             ends = []
             for cohort, pool in pools:
                 curves = [comparison.curves[entry] for entry in pool.counted]
-                series = [each.points[main.metric] for each in curves]
+                series = [each.drawn(main.metric) for each in curves]
                 steps = series[0].step
                 x = np.mean(
                     [np.interp(steps, s.step, c.along(s, axis)) for c, s in zip(curves, series, strict=True)], 0

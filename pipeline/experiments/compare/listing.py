@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.console import printable, short
-from pipeline.experiments.compare.differences import differing
+from pipeline.experiments.compare.differences import PRESETS, differing
 from pipeline.experiments.compare.entries import BITS, RISING, Entry, cohorts, letter, several_tokenizers
 
 NARROWEST_LAST_COLUMN = 32
+FEWEST_FOR_A_LEGEND = 4  # keys that change with a preset
+SHOWN_AS_PARENT = ("from", "model")
 
 
 def describe(entries: Sequence[Entry]) -> list[dict[str, Any]]:
@@ -49,8 +51,10 @@ def progress(step: int, steps: int | None) -> str:
 def runs_table(entries: Sequence[Entry]) -> str:
     rows = describe(entries)
     several = {key: len({row[key] for row in rows}) > 1 for key in ("stage", "validation")}
-    scores = ["val_loss", *[BITS] * several_tokenizers(entries), *dict.fromkeys(RISING.values())]
-    usual = _usual([row["settings"] for row in rows])
+    scores = ["val_loss", *[BITS] * several_tokenizers(entries), *dict.fromkeys(RISING.values()), "val_kl"]
+    settings = [{key: text for key, text in row["settings"].items() if key not in SHOWN_AS_PARENT} for row in rows]
+    legends = [line for preset in PRESETS.values() for line in _move_to_legend(settings, preset)]
+    usual = _usual(settings)
     cells = [
         {
             "run": row["name"],
@@ -59,29 +63,51 @@ def runs_table(entries: Sequence[Entry]) -> str:
             "done": progress(row["step"], row["steps"]),
             "tokens": short(row["tokens"]),
             **{title(key): number(row.get(key)) for key in scores},
-            "on": row["validation"] * several["validation"],
+            "val set": row["validation"] * several["validation"],
             "tokens/s": short(row["tokens_per_second"]) if row["tokens_per_second"] else "",
             "parent": row["parent"] or "",
-            "settings": _words({key: text for key, text in row["settings"].items() if usual.get(key) != text}),
+            "settings": _words({key: text for key, text in own.items() if usual.get(key) != text}),
         }
-        for row in rows
+        for row, own in zip(rows, settings, strict=True)
     ]
     notes = [
         *[f"Where not shown: {_words(usual)}"] * bool(usual),
-        *["Runs with different letters under `on` were validated on different data, and are not comparable."]
-        * several["validation"],
+        *legends,
+        *["Runs with different letters under `val set` are not comparable."] * several["validation"],
         *["The tokenizers differ, so compare bits per byte and not loss."] * (BITS in scores),
     ]
     right = {"done", "tokens", "tokens/s", *map(title, scores)}
-    return "\n".join([columns(cells, right), *(printable(note) for note in notes)])
+    return "\n".join([columns(cells, right), *[""] * bool(notes), *(wrapped(note, "", "  ") for note in notes)])
 
 
 def title(key: str) -> str:
-    return "bits per byte" if key == BITS else key.replace("_", " ")
+    return "bits per byte" if key == BITS else " ".join("KL" if word == "kl" else word for word in key.split("_"))
 
 
 def _words(settings: Mapping[str, str]) -> str:
     return " ".join(f"{key}={text}" for key, text in settings.items())
+
+
+def _move_to_legend(settings: Sequence[dict[str, str]], preset: str) -> list[str]:
+    """Takes the keys that change only with a preset out of the rows, and gives a line for each of its values."""
+    having = [each for each in settings if preset in each]
+    examples = {each[preset]: each for each in having}
+    keys = dict.fromkeys(key for each in having for key in each if key.startswith(f"{preset}."))
+    implied = [key for key in keys if all(each.get(key) == examples[each[preset]].get(key) for each in having)]
+    if len(implied) < FEWEST_FOR_A_LEGEND:
+        return []
+    lines: list[str] = []
+    first: dict[str, str] = {}
+    for name, each in examples.items():
+        values = {key.removeprefix(f"{preset}."): each[key] for key in implied if key in each}
+        changes = _words({key: text for key, text in values.items() if first.get(key) != text})
+        lead = f"as {next(iter(examples))}{', but' * bool(changes)} " * bool(lines)
+        lines.append(f"{preset}={name}: {lead}{changes}".rstrip())
+        first = first or values
+    for each in having:
+        for key in implied:
+            each.pop(key, None)
+    return lines
 
 
 def _usual(settings: Sequence[Mapping[str, str]]) -> dict[str, str]:
@@ -91,20 +117,36 @@ def _usual(settings: Sequence[Mapping[str, str]]) -> dict[str, str]:
     return {key: text for (key, text), count in counts.items() if 3 * count > 2 * having[key]}
 
 
+def _screen_width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def wrapped(text: str, start: str = "", indent: str = "") -> str:
+    """Only on a terminal: a pipe gets one line."""
+    lines = textwrap.wrap(
+        printable(text), _screen_width(), initial_indent=start, subsequent_indent=indent, break_on_hyphens=False
+    )
+    return "\n".join(lines)
+
+
 def columns(rows: Sequence[Mapping[str, str]], right: set[str]) -> str:
-    """Empty columns are left out. On a terminal, the last one wraps."""
+    """Empty columns are left out. On a terminal the last one wraps, or goes below its row if there is no room."""
     heads = [head for head in rows[0] if any(row[head] for row in rows)]
     lines = [heads, *([" ".join(printable(row[head]).splitlines()) for head in heads] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     indent = sum(widths[:-1]) + 2 * (len(heads) - 1)
-    room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else sys.maxsize
+    room = _screen_width() - indent
     printed = []
     for line in lines:
         *first, last = (
             f"{cell:{'>' if head in right else '<'}{width}}"
             for cell, head, width in zip(line, heads, widths, strict=True)
         )
-        if room >= NARROWEST_LAST_COLUMN and len(last.rstrip()) > room:
-            last = f"\n{' ' * indent}".join(textwrap.wrap(last, room, break_on_hyphens=False))
-        printed.append("  ".join([*first, last]).rstrip())
+        start = "  ".join([*first, ""])
+        if heads[-1] != "settings" or widths[-1] <= room or not last.strip():
+            printed.append(f"{start}{last}".rstrip())
+        elif room >= NARROWEST_LAST_COLUMN:
+            printed.append(wrapped(last, start, " " * indent))
+        else:
+            printed += [start.rstrip(), *[wrapped(last, "    ", "    ")] * (line is not heads)]
     return "\n".join(printed)

@@ -8,6 +8,12 @@ const axisChoice = document.getElementById("axis");
 const FAINT = 0.22;
 const SETTLED = 0.05; // The first steps of a run dwarf all later differences, so they do not set a chart's range.
 const WIDE_RANGE = 8; // Runs whose costs differ by more than this start on a logarithmic axis.
+const Y_AXES = {
+  grad_norm: { type: "log", nticks: 4 },
+  mfu: { tickformat: ".0%" },
+  tokens_per_second: { tickformat: "~s" },
+  memory_bytes: { tickformat: "~s" },
+};
 const CONFIG = { responsive: true, displaylogo: false, doubleClick: "reset+autosize", modeBarButtons: [["toImage", "pan2d", "zoom2d", "autoScale2d"]] };
 
 // Plotly reads tags in the text that it draws.
@@ -27,7 +33,7 @@ for (const run of data.runs) {
 }
 
 function layout(title, log, yaxis = {}) {
-  const axis = { gridcolor: "#eef0f3", zeroline: false, automargin: true, exponentformat: "B", minexponent: 3 };
+  const axis = { gridcolor: "#eef0f3", zeroline: false, automargin: true, exponentformat: "B", minexponent: 3, ticklabelstandoff: 4, minorloglabels: "complete" };
   const powers = title.includes("FLOPs") ? { exponentformat: "power" } : {};
   return {
     margin: { l: 46, r: 14, t: 14, b: 40 },
@@ -64,8 +70,8 @@ function draw(chart) {
   const key = chart.dataset.metric;
   const axis = chart.dataset.axis ?? axisChoice.value;
   const runs = data.runs.filter((run, index) => boxes[index].checked && key in run.points);
-  const yaxis = { loss: () => settledRange(runs, key), grad_norm: () => ({ type: "log" }), mfu: () => ({ tickformat: ".0%" }) };
-  const look = layout(data.axes[axis], logBox.checked, Object.hasOwn(yaxis, key) ? yaxis[key]() : key.startsWith("val_") ? {} : { rangemode: "tozero" });
+  const range = key === "loss" ? settledRange(runs, key) : key.startsWith("val_") ? {} : { rangemode: "tozero" };
+  const look = layout(data.axes[axis], logBox.checked, { tickformat: "~g", ...range, ...Y_AXES[key] });
   if (chart.dataset.axis && data.target !== null) {
     look.shapes = [{ type: "line", xref: "paper", x0: 0, x1: 1, y0: data.target, y1: data.target, line: { color: "#98a2b3", width: 1, dash: "dot" } }];
   }

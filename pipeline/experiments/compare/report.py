@@ -13,7 +13,7 @@ from pipeline.experiments.compare.code import versions
 from pipeline.experiments.compare.comparison import Comparison, cells, metric_name, target_words
 from pipeline.experiments.compare.curves import AXES, Series
 from pipeline.experiments.compare.entries import BITS, Entry
-from pipeline.experiments.compare.listing import progress
+from pipeline.experiments.compare.listing import progress, title
 from pipeline.experiments.compare.scores import evaluation_table, headings
 from pipeline.experiments.results import numbers, samples
 
@@ -26,11 +26,14 @@ TITLES = {
     "mfu": "MFU",
     "memory_bytes": "Peak memory (bytes)",
     "data_wait_seconds": "Wait for data (s a step)",
-    "kl": "KL from the reference",
+    "kl": "KL from the start",
+    "length": "Tokens in a reply",
+    "clipped": "Share of tokens clipped",
 }
+FIRST = ("loss", "grad_norm", "tokens_per_second")
+LAST = ("lr", "mfu", "memory_bytes", "data_wait_seconds")
 VALIDATION_BUCKETS = 150
 SAMPLE_ROWS, SAMPLE_CHARACTERS = 8, 1500
-SHOWN_ELSEWHERE = ("steps", "tokens", "parameters", "seconds", "tokens_per_second", "mfu")
 
 
 def report(comparison: Comparison) -> bytes:
@@ -42,6 +45,9 @@ def report(comparison: Comparison) -> bytes:
     entries = [entry for pool in comparison.pools for entry in pool.members]
     evaluations = evaluation_table(comparison.cohorts)
     settings = {pool: comparison.pool_settings(pool) for pool in comparison.pools}
+    # One seed of each comes first, so that neighbours differ in more than luck.
+    turns = {entry: turn for pool in comparison.pools for turn, entry in enumerate(pool.members)}
+    sampled = sorted(entries, key=turns.__getitem__)
     page = environment.from_string((HERE / "report.html").read_text("utf-8")).render(
         comparison=comparison,
         entries=entries,
@@ -54,15 +60,12 @@ def report(comparison: Comparison) -> bytes:
         charts=_charts(comparison),
         settings=settings,
         setting_keys=list(dict.fromkeys(key for each in settings.values() for key in each)),
-        result_keys=list(
-            dict.fromkeys(
-                k for each in entries for k in numbers(each.result) | _scores(each) if k not in SHOWN_ELSEWHERE
-            )
-        ),
-        results={entry: _scores(entry) | numbers(entry.result) for entry in entries},
+        result_keys=list(dict.fromkeys(key for entry in entries for key in _scores(entry))),
+        results={entry: _scores(entry) for entry in entries},
+        title=title,
         evaluations=evaluations,
         subjects=headings(evaluations),
-        samples={entry: rows[:SAMPLE_ROWS] for entry in entries if (rows := samples(entry.result))},
+        samples={entry: rows[:SAMPLE_ROWS] for entry in sampled if (rows := samples(entry.result))},
         versions=versions(entries, comparison.main.baseline.members[0]),
         data=_data(comparison),
         style=(HERE / "report.css").read_text("utf-8"),
@@ -84,11 +87,8 @@ def _charts(comparison: Comparison) -> dict[str, str]:
     """The title of each metric below the main one. A stage's own metrics need no entry here."""
     main = comparison.main.metric
     logged = dict.fromkeys(key for curves in comparison.curves.values() for key in curves.points)
-    keys = [
-        key
-        for key in dict.fromkeys([*list(TITLES)[:3], *(key for key in logged if key not in TITLES), *TITLES])
-        if key in logged
-    ]
+    own = sorted((key for key in logged if key not in FIRST + LAST), key=lambda key: not key.startswith("val_"))
+    keys = [key for key in (*FIRST, *own, *LAST) if key in logged]
     titles = {key: TITLES.get(key) or _title(key) for key in keys if key != main}
     if main == BITS and "loss" in titles:
         titles["loss"] = "Training loss, scaled to bits per byte"
@@ -99,8 +99,8 @@ def _charts(comparison: Comparison) -> dict[str, str]:
 
 def _title(key: str) -> str:
     name, _, source = key.partition("/")
-    words = metric_name(name) if name.startswith("val_") else name.replace("_", " ")
-    return words.capitalize() + f" on {source}" * bool(source)
+    words = metric_name(name) if name.startswith("val_") else title(name)
+    return words[0].upper() + words[1:] + f" on {source}" * bool(source)
 
 
 def _packed(series: Series, scale: float = 1) -> str:
@@ -115,7 +115,7 @@ def _data(comparison: Comparison) -> dict[str, Any]:
         for pool in cohort.pools:
             for entry in pool.members:
                 curves, scales = comparison.curves[entry], {}
-                points = dict(curves.points)
+                points = {key: curves.drawn(key) for key in curves.points}
                 if main.metric == BITS and BITS in entry.validated and entry.validated["val_loss"]:
                     scales["loss"] = entry.validated[BITS] / entry.validated["val_loss"]
                 elif main.metric == BITS:

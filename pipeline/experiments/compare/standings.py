@@ -23,7 +23,7 @@ class Pool:
     margin: float | None = None
     difference_tokens: float | None = None  # where it was taken, if one of the two is unfinished
     reached: dict[str, float] = field(default_factory=dict)  # the target, on each axis; empty if never
-    reached_earlier: bool = False  # before the first validation, so `reached` is a bound
+    reached_earlier: bool = False  # by the first validation, so `reached` is a bound
 
     @property
     def name(self) -> str:
@@ -144,7 +144,7 @@ def _rank(cohort: Cohort, curves: Mapping[Entry, Curves]) -> None:
             _set_against(pool, cohort, curves)
         if cohort.target is not None:
             _time(pool, cohort, curves)
-    cohort.pools.sort(key=lambda pool: (not pool.scores, not pool.finished, sign * (pool.mean or 0)))
+    cohort.pools.sort(key=lambda pool: (not pool.scores, sign * (pool.mean or 0)))
 
 
 def _set_against(pool: Pool, cohort: Cohort, curves: Mapping[Entry, Curves]) -> None:
@@ -171,7 +171,7 @@ def _time(pool: Pool, cohort: Cohort, curves: Mapping[Entry, Curves]) -> None:
         if not (gaps <= 0).any():
             return
         after = int((gaps <= 0).argmax())
-        earlier |= after == 0 and bool(gaps[0] < 0)
+        earlier |= after == 0
         pair = [after, max(after - 1, 0)]
         crossings.append([np.interp(0, gaps[pair], curves[entry].along(series, axis)[pair]) for axis in AXES])
     means = zip(AXES, np.mean(crossings, axis=0).tolist(), strict=True)
