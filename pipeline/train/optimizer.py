@@ -9,22 +9,24 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from pipeline.experiments.checkpoints import Pieces
+from pipeline.model.config import ModelConfig
 from pipeline.model.gpt import GPT
 from pipeline.train import muon
 from pipeline.train.parallel import first_row, local, trained_weights
 from pipeline.train.schedule import Schedule
 
-# A rare token's gradient is far below Adam's usual epsilon. A key's bias has no gradient but rounding noise.
-TABLE_EPSILON, EPSILON = 1e-10, 1e-8
+TABLE_EPSILON, EPSILON = 1e-10, 1e-8  # a rare token's gradient is far below Adam's usual epsilon
 
 
-def role(name: str, tied_head: bool) -> str:
+def role(name: str, config: ModelConfig) -> str:
     module, kind = name.split(".")[-2:]
+    if (module, kind) == ("key", "bias") and config.positions != "rotary" and not config.qk_norm:
+        return "idle"  # softmax cancels it, so its gradient is rounding noise, which Adam would blow up
     if kind.startswith("lora_"):
         return "matrix"
     if kind != "weight" or module.endswith("norm"):
         return "gain"
-    if module == "head" or (tied_head and module in ("embedding", "position_embedding")):
+    if module == "head" or (config.tied_head and module in ("embedding", "position_embedding")):
         return "head"
     return "embedding" if module.endswith("embedding") else "matrix"
 
@@ -37,9 +39,10 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         optim = schedule.optim
         peaks = {"matrix": optim.lr, "embedding": optim.embedding_lr, "head": optim.head_lr, "gain": optim.gain_lr}
+        peaks["idle"] = 0.0
         roles: dict[str, dict[str, Tensor]] = {}
         for name, weight in trained_weights(model).items():
-            roles.setdefault(role(name, model.config.tied_head), {})[name] = weight
+            roles.setdefault(role(name, model.config), {})[name] = weight
         groups = [{"params": list(named.items()), "role": key, "peak": peaks[key]} for key, named in roles.items()]
         super().__init__(groups, {})
         self.schedule, self.dtype = schedule, dtype

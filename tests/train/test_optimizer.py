@@ -7,7 +7,7 @@ import torch
 from pipeline.train.muon import orthogonalize
 from pipeline.train.optimizer import Optimizer, role
 from pipeline.train.schedule import Schedule
-from tests.helpers import random_model, stage_config
+from tests.helpers import MODERN, random_model, stage_config
 
 TOKENS = torch.randint(300, (4, 32), generator=torch.Generator().manual_seed(1))
 
@@ -34,7 +34,7 @@ def test_adamw_is_that_of_torch():
         "head": {"lr": optim.head_lr, "eps": 1e-10},
         "gain": {"lr": optim.gain_lr},
     }
-    groups = [{"params": [weight], **settings[role(name, False)]} for name, weight in theirs.named_parameters()]
+    groups = [{"params": [weight], **settings[role(name, MODERN)]} for name, weight in theirs.named_parameters()]
     reference = torch.optim.AdamW(groups, betas=optim.betas, weight_decay=0)
     for _ in range(3):
         (-ours(TOKENS, TOKENS, summed=True)).backward()
@@ -51,7 +51,7 @@ def test_muon_moves_each_matrix_against_its_gradient_by_its_rate():
     before = copy.deepcopy(model.state_dict())
     (-model(TOKENS, TOKENS, summed=True)).backward()
     Optimizer(model, plan, None, torch.float32, compiled=False).step()
-    matrices = {name: weight for name, weight in model.named_parameters() if role(name, False) == "matrix"}
+    matrices = {name: weight for name, weight in model.named_parameters() if role(name, MODERN) == "matrix"}
     assert len(matrices) == 14
     for name, weight in matrices.items():
         change = before[name] - weight
