@@ -4,6 +4,7 @@ import itertools
 import json
 
 from pipeline.experiments.run import Run
+from tests.helpers import run_stage
 
 BATCH = 1000
 CREATED = itertools.count()
@@ -45,3 +46,9 @@ def write_run(root, name, losses, settings=(), *, val_steps=10, pace=1.0, bits=0
     }
     run.update(**usual | record)
     return run
+
+
+def standings(root, *words):
+    """What `compare` finds, by the name of each pool, the best first."""
+    found = run_stage("compare", f"root={root}", f"out={root}/out.csv", *words)
+    return {row["name"]: row for row in found["standings"]}

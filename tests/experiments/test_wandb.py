@@ -1,46 +1,25 @@
 import json
-import os
 import signal
 import socket
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 
 from data_prep.errors import UserError
 from pipeline.experiments.run import Run
 from pipeline.experiments.tracker import Tracker
-from pipeline.experiments.wandb_log import SAMPLES, WandbConfig, choose_mode
+from pipeline.experiments.wandb_access import choose_mode
+from pipeline.experiments.wandb_log import SAMPLES, WandbConfig
 from tests.experiments.made_up import falling, write_run
-from tests.experiments.wandb_server import ENTITY, records, serving, values
+from tests.experiments.wandb_server import ENTITY, records, values
 from tests.helpers import GPTPIPE, metrics, pretrain, run_stage, small_run, wait_for
 
 AUTO = WandbConfig("auto", None, None, None, (), ())
 OFFLINE = {"mode": "offline", "project": "gptpipe"}
 
 
-@pytest.fixture(autouse=True)
-def no_account(monkeypatch, tmp_path):
-    """Whoever runs the tests may be logged in. Their key, server and folders stay out of it."""
-    import wandb
-
-    for variable in [name for name in os.environ if name.startswith("WANDB_") and name != "WANDB_ERROR_REPORTING"]:
-        monkeypatch.delenv(variable)
-    for variable in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(variable, str(tmp_path / variable))
-    wandb.teardown()  # it reads the variables once
-    yield
-    wandb.teardown()
-
-
-@pytest.fixture
-def server(no_account, monkeypatch):
-    import wandb
-
-    with serving() as server:
-        monkeypatch.setenv("WANDB_BASE_URL", server.url)
-        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        yield server
-        wandb.teardown()
+pytestmark = pytest.mark.usefixtures("no_account")
 
 
 def steps(rows):
@@ -81,14 +60,28 @@ def test_a_key_without_a_route_means_offline(monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        assert choose_mode(AUTO) == ("offline", "no route to the server")
+        assert choose_mode("auto") == ("offline", "no route to the server")
 
 
-def test_a_key_from_wandb_login_and_a_route_mean_online(server, monkeypatch, tmp_path):
+def test_what_wandb_s_own_commands_set_is_obeyed(server, monkeypatch, tmp_path):
+    import wandb
+    from wandb.cli import cli
+
+    def after(command, *arguments):
+        assert CliRunner().invoke(command, arguments).exit_code == 0
+        wandb.teardown()
+        return choose_mode("auto")[0]
+
+    monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("WANDB_API_KEY")
-    assert choose_mode(AUTO)[0] == "offline"
-    (tmp_path / "NETRC").write_text(f"machine 127.0.0.1 login user password {'0' * 40}")
-    assert choose_mode(AUTO) == ("online", "")
+    assert choose_mode("auto") == ("offline", "no key; `wandb login` sets one")
+    monkeypatch.delenv("WANDB_BASE_URL")
+    assert after(cli.login, "--no-verify", f"--host={server.url}", "0" * 40) == "online"
+    assert after(cli.disabled) == "disabled"
+    assert after(cli.offline) == "offline"
+    run = write_run(tmp_path, "run", falling(3, 10), wandb=OFFLINE)
+    run_stage("sync", f"root={tmp_path}")
+    assert steps(server.history(("gptpipe", run.record()["wandb_id"]))) == list(range(1, 11))
 
 
 @pytest.mark.parametrize("failing", ["init", "log", "finish"])
@@ -138,20 +131,20 @@ def test_sync_sends_each_run_as_one_history_and_then_only_what_is_new(server, tm
 
 
 def test_prompts_and_weights_are_sent_only_on_request(server, tmp_path):
-    result = {"samples": [{"prompt": "my secret", "before": "no idea", "after": "an answer"}]}
+    result = {"samples": [{"prompt": "my secret", "chosen": "my reply", "before": "no idea", "after": "an answer"}]}
     run = write_run(tmp_path, "run", falling(3, 10), wandb=OFFLINE, result=result, diff="my edit")
     run.model.mkdir()
     (run.model / "model.safetensors").write_bytes(b"weights")
 
     def sent():
         everything = repr([server.files, server.runs, server.lines])
-        found = {text for text in ("my secret", "my edit", "an answer") if text in everything}
+        found = {text for text in ("my secret", "my reply", "my edit", "an answer") if text in everything}
         return found | {"weights" for name in server.artifacts if name.startswith("model-")}
 
     run_stage("sync", f"root={tmp_path}")
     assert sent() == {"an answer"}
     run_stage("sync", f"root={tmp_path}", "wandb.upload=[prompts,weights]")
-    assert sent() == {"an answer", "my secret", "weights"}
+    assert sent() == {"an answer", "my secret", "my reply", "weights"}
 
 
 @pytest.mark.parametrize(("refused", "cause"), [("UpsertBucket", "permission denied"), ("file_stream", "0 of its 10")])
@@ -175,23 +168,11 @@ def test_without_a_key_there_is_a_message_and_no_prompt(stage, tmp_path):
 def test_an_evaluation_joins_its_run_unless_that_was_kept_from_wandb(server, shards, tmp_path):
     pretrain(tmp_path, shards, "name=private", "wandb.mode=disabled")
     run_stage("evaluate", f"root={tmp_path}", "model=private")
+    pretrain(tmp_path, shards, "name=later", "wandb.mode=offline")
+    run_stage("evaluate", f"root={tmp_path}", "model=later")
     assert not server.runs
     run_stage("sync", f"root={tmp_path}", "runs=private", "wandb.project=mine")
     scored = run_stage("evaluate", f"root={tmp_path}", "model=private", "split=test", "wandb.mode=online")
     key = "mine", Run(tmp_path, "private").record()["wandb_id"]
     assert list(server.runs) == [key]
     assert server.summary(key)["evaluate/test/loss"] == scored["loss"]
-
-    url = run_stage("dashboard", "wandb.project=mine")["url"]
-    (view,) = server.views
-    assert url.startswith(f"{server.url}/{ENTITY}/mine?nw=")
-    section = json.loads(view["spec"])["section"]
-    panels = [panel for each in section["panelBankConfig"]["sections"] for panel in each["panels"]]
-    named = {name for panel in panels for name in panel["config"].get("metrics", [])}
-    axes = {panel["config"]["xAxis"] for panel in panels if "xAxis" in panel["config"]}
-    logged = {name for row in [*server.history(key), server.summary(key)] for name in row}
-    assert len(named) > 8
-    assert named | axes <= logged
-    assert section["settings"]["xAxis"] == "tokens"
-    assert SAMPLES in logged
-    assert f'"{SAMPLES}"' in view["spec"]

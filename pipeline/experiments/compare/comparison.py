@@ -8,13 +8,14 @@ from pipeline.console import short
 from pipeline.experiments.compare.curves import AXES, Curves, read_curves
 from pipeline.experiments.compare.differences import differing
 from pipeline.experiments.compare.entries import BITS, Entry
-from pipeline.experiments.compare.listing import columns, number, title, wrapped
+from pipeline.experiments.compare.listing import number, title
 from pipeline.experiments.compare.scaling import Scaling, scaling_of
 from pipeline.experiments.compare.standings import Cohort, Pool, standings
+from pipeline.experiments.compare.terminal import columns, wrapped
 
 # Told apart by most people with a colour deficiency too.
 COLOURS = ("#2a6fdb", "#e8710a", "#0f9d76", "#c8378c", "#7a52cc", "#b08800", "#12a5cf", "#d3352b", "#5f6b7a", "#6f9a1e")
-SOONER = {"tokens": "tokens", "seconds": "time", "flops": "FLOPs"}
+SOONER = {"tokens": "sooner in tokens", "seconds": "in time", "flops": "in FLOPs"}
 
 
 def metric_name(key: str) -> str:
@@ -96,16 +97,20 @@ class Comparison:
             before = best.members[0].before.get(main.metric)
             since = "" if before is None else f", from {before:.4f} before tuning"
             return f"{best.name} has {score}{'' if best.finished else ' so far'}{since}."
-        words = f"{best.name} is best{'' if all(pool.finished for pool in main.pools) else ' so far'}, with {score}."
-        other, rival = (main.pools[1], main.pools[1]) if best is main.baseline else (best, main.baseline)
+        return f"{best.name} is best{'' if all(pool.finished for pool in main.pools) else ' so far'}, with {score}."
+
+    def lead(self) -> str:
+        """Of the best over the baseline; or, if that is the best, over the next."""
+        (best, *rest), baseline = self.main.pools, self.main.baseline
+        other, rival = (rest[0], rest[0]) if rest and best is baseline else (best, baseline)
         if other.difference is None:
-            return words
+            return ""
         gap = other.difference if other is best else -other.difference
-        words += f" At {short(other.difference_tokens)} tokens it is" if other.difference_tokens else " That is"
+        words = f"At {short(other.difference_tokens)} tokens it is" if other.difference_tokens else "That is"
         words += f" {abs(gap):.4f} {'below' if gap < 0 else 'above'} {rival.name}"
         if other.margin is None:
-            return f"{words}; two or more seeds of each would show whether it is noise."
-        return f"{words}, {'more than' if abs(gap) > other.margin else 'within'} the noise between seeds."
+            return f"{words}. Two or more seeds of each would show whether that is noise."
+        return f"{words}, which is {'more than' if abs(gap) > other.margin else 'within'} the noise between seeds."
 
     def why_apart(self, cohort: Cohort) -> str:
         stage, main = cohort.entries[0].stage, self.main.entries[0]
@@ -151,8 +156,11 @@ class Comparison:
             if len(cohort.entries) > 1 and cohort.baseline.scores:
                 rows = [cells(cohort, pool) for pool in cohort.pools]
                 heading = "" if cohort is self.main else f"{self.why_apart(cohort)}\n"
-                parts.append(f"{heading}{columns(rows, {'seeds'})}\n{wrapped(target_words(cohort))}".rstrip())
-        parts.append("\n".join(map(wrapped, filter(None, [self.headline(), self.prediction(), *self.notes()]))))
+                table = columns(rows, {"seeds"}, together=list(SOONER.values()))
+                parts.append(f"{heading}{table}\n{wrapped(target_words(cohort))}".rstrip())
+        parts.append(
+            "\n".join(map(wrapped, filter(None, [self.headline(), self.lead(), self.prediction(), *self.notes()])))
+        )
         return "\n\n".join(parts)
 
 
@@ -181,17 +189,12 @@ def cells(cohort: Cohort, pool: Pool) -> dict[str, str]:
         "seeds": f"{counted}{len(pool.members)}",
         f"{title(cohort.metric)}{' ± sd' * any(each.spread is not None for each in cohort.pools)}": score,
     }
-    if len(cohort.pools) == 1 and cohort.target is None:
-        return row
-    return row | {
-        f"difference{' ± 95%' * any(each.margin is not None for each in cohort.pools)}": "baseline"
-        if pool is cohort.baseline
-        else difference,
-        **{
-            f"sooner in {word}" if axis == "tokens" else f"in {word}": _sooner(cohort, pool, axis)
-            for axis, word in SOONER.items()
-        },
-    }
+    if len(cohort.pools) > 1:
+        head = f"difference{' ± 95%' * any(each.margin is not None for each in cohort.pools)}"
+        row[head] = "baseline" if pool is cohort.baseline else difference
+    if target_words(cohort):
+        row |= {head: _sooner(cohort, pool, axis) for axis, head in SOONER.items()}
+    return row
 
 
 def _sooner(cohort: Cohort, pool: Pool, axis: str) -> str:
@@ -202,4 +205,4 @@ def _sooner(cohort: Cohort, pool: Pool, axis: str) -> str:
     if (ratio := cohort.sooner(pool, axis)) is None:
         return ""
     bound = "≥ " if pool.reached_earlier else "≤ " if cohort.baseline.reached_earlier else ""
-    return f"{bound}{ratio:.2f}×"
+    return f"{bound}{ratio:{'.2f' if ratio >= 0.1 else '.2g'}}×"

@@ -1,5 +1,6 @@
 """A run's metrics as arrays, thinned so that a page can hold them and no spike is lost."""
 
+import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,8 +49,8 @@ class Series:
         return self.take(np.unique([0, len(self) - 1, *(starts + rows.argmin(1)), *(starts + rows.argmax(1))]))
 
     def trend(self) -> "Series":
-        """The mean of each bucket."""
-        starts = np.arange(0, len(self), -(-len(self) // TREND_BUCKETS))
+        """The mean of each bucket. A short run has fewer, or they would smooth nothing."""
+        starts = np.arange(0, len(self), math.ceil(len(self) / min(TREND_BUCKETS, 1.5 * math.sqrt(len(self)))))
         counts = np.diff(starts, append=len(self))
         return Series(*(np.add.reduceat(array, starts) / counts for array in self._arrays()))
 

@@ -1,17 +1,14 @@
 """The table of runs, for the terminal."""
 
-import shutil
-import sys
-import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipeline.console import printable, short
+from pipeline.console import short
 from pipeline.experiments.compare.differences import PRESETS, differing
 from pipeline.experiments.compare.entries import BITS, RISING, Entry, cohorts, letter, several_tokenizers
+from pipeline.experiments.compare.terminal import columns, wrapped
 
-NARROWEST_LAST_COLUMN = 32
 FEWEST_FOR_A_LEGEND = 4  # keys that change with a preset
 SHOWN_AS_PARENT = ("from", "model")
 
@@ -115,38 +112,3 @@ def _usual(settings: Sequence[Mapping[str, str]]) -> dict[str, str]:
     counts = Counter(item for each in settings for item in each.items())
     having = Counter(key for each in settings for key in each)
     return {key: text for (key, text), count in counts.items() if 3 * count > 2 * having[key]}
-
-
-def _screen_width() -> int:
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-
-
-def wrapped(text: str, start: str = "", indent: str = "") -> str:
-    """Only on a terminal: a pipe gets one line."""
-    lines = textwrap.wrap(
-        printable(text), _screen_width(), initial_indent=start, subsequent_indent=indent, break_on_hyphens=False
-    )
-    return "\n".join(lines)
-
-
-def columns(rows: Sequence[Mapping[str, str]], right: set[str]) -> str:
-    """Empty columns are left out. On a terminal the last one wraps, or goes below its row if there is no room."""
-    heads = [head for head in rows[0] if any(row[head] for row in rows)]
-    lines = [heads, *([" ".join(printable(row[head]).splitlines()) for head in heads] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    indent = sum(widths[:-1]) + 2 * (len(heads) - 1)
-    room = _screen_width() - indent
-    printed = []
-    for line in lines:
-        *first, last = (
-            f"{cell:{'>' if head in right else '<'}{width}}"
-            for cell, head, width in zip(line, heads, widths, strict=True)
-        )
-        start = "  ".join([*first, ""])
-        if heads[-1] != "settings" or widths[-1] <= room or not last.strip():
-            printed.append(f"{start}{last}".rstrip())
-        elif room >= NARROWEST_LAST_COLUMN:
-            printed.append(wrapped(last, start, " " * indent))
-        else:
-            printed += [start.rstrip(), *[wrapped(last, "    ", "    ")] * (line is not heads)]
-    return "\n".join(printed)

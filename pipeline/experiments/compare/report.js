@@ -8,8 +8,8 @@ const axisChoice = document.getElementById("axis");
 const FAINT = 0.22;
 const SETTLED = 0.05; // The first steps of a run dwarf all later differences, so they do not set a chart's range.
 const WIDE_RANGE = 8; // Runs whose costs differ by more than this start on a logarithmic axis.
+const TALL_RANGE = 30; // So do gradient norms that differ by more than this.
 const Y_AXES = {
-  grad_norm: { type: "log", nticks: 4 },
   mfu: { tickformat: ".0%" },
   tokens_per_second: { tickformat: "~s" },
   memory_bytes: { tickformat: "~s" },
@@ -38,7 +38,7 @@ function layout(title, log, yaxis = {}) {
   return {
     margin: { l: 46, r: 14, t: 14, b: 40 },
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: "#667085" },
-    xaxis: { ...axis, ...powers, title: { text: title, standoff: 6 }, type: log ? "log" : "linear", nticks: log ? 4 : 6 },
+    xaxis: { ...axis, ...powers, title: { text: title, standoff: 6 }, type: log ? "log" : "linear", nticks: log ? 3 : 6 },
     yaxis: { ...axis, nticks: 7, ...yaxis },
     hovermode: "closest",
     hoverlabel: { bgcolor: "white", font: { color: "#1c2430" } },
@@ -60,18 +60,28 @@ function traces(run, key, axis) {
   return [faint, trace(run.trends[key], { hoverinfo: "skip", hovertemplate: "" })];
 }
 
-function settledRange(runs, key) {
-  const values = runs.flatMap(({ points: { [key]: series } }) => series.value.filter((_, at) => series.step[at] >= SETTLED * series.step.at(-1)));
-  const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((one, other) => pick(one, other), values[0]));
-  return high > low ? { range: [low - 0.05 * (high - low), high + 0.05 * (high - low)] } : {};
+function extent(runs, key, from) {
+  const values = runs.flatMap(({ points: { [key]: series } }) => series.value.filter((_, at) => series.step[at] >= from * series.step.at(-1)));
+  return [Math.min, Math.max].map((pick) => values.reduce((one, other) => pick(one, other), values[0]));
+}
+
+function scale(runs, key) {
+  if (key === "loss") {
+    const [low, high] = extent(runs, key, SETTLED);
+    return high > low ? { range: [low - 0.05 * (high - low), high + 0.05 * (high - low)] } : {};
+  }
+  if (key === "grad_norm") {
+    const [low, high] = extent(runs, key, 0);
+    if (high > TALL_RANGE * low) return { type: "log" };
+  }
+  return key.startsWith("val_") ? {} : { rangemode: "tozero" };
 }
 
 function draw(chart) {
   const key = chart.dataset.metric;
   const axis = chart.dataset.axis ?? axisChoice.value;
   const runs = data.runs.filter((run, index) => boxes[index].checked && key in run.points);
-  const range = key === "loss" ? settledRange(runs, key) : key.startsWith("val_") ? {} : { rangemode: "tozero" };
-  const look = layout(data.axes[axis], logBox.checked, { tickformat: "~g", ...range, ...Y_AXES[key] });
+  const look = layout(data.axes[axis], logBox.checked, { tickformat: "~g", ...scale(runs, key), ...Y_AXES[key] });
   if (chart.dataset.axis && data.target !== null) {
     look.shapes = [{ type: "line", xref: "paper", x0: 0, x1: 1, y0: data.target, y1: data.target, line: { color: "#98a2b3", width: 1, dash: "dot" } }];
   }
@@ -93,7 +103,9 @@ function drawScaling({ names, colours, flops, losses, grid, band: [low, middle, 
     { x: [prediction.flops], y: [prediction.loss], text: ["prediction"], mode: "markers", error_y: bars, hovertemplate,
       marker: { size: 11, symbol: "diamond", color: "white", line: { color: "#1c2430", width: 1.5 } } },
   ];
-  return Plotly.newPlot("scaling", lines, layout("FLOPs of a whole run", true), CONFIG);
+  const look = layout("FLOPs of a whole run", true);
+  look.xaxis.nticks = 8;
+  return Plotly.newPlot("scaling", lines, look, CONFIG);
 }
 
 // One chart at a time, so that the page answers while many runs are drawn. A newer redraw ends an older one.
