@@ -38,6 +38,43 @@ class _OneDnnLinear(torch.autograd.Function):
         return frozen_linear(gradient, ctx.saved_tensors[0].T), None
 
 
+def _saves_memory(x: Tensor, weight: Tensor) -> bool:
+    """Under frozen weights, activations are most of the memory. Compiled code works out what to keep by itself."""
+    return not torch.compiler.is_compiling() and x.requires_grad and not weight.requires_grad
+
+
+class _FrozenRmsNorm(torch.autograd.Function):
+    """Keeps its input as it came, where the plain operations keep it twice in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (x, weight), dtype = ctx.saved_tensors, gradient.dtype
+        x, gradient = x.float(), gradient * weight.float()
+        inverse = 1 / (x.square().mean(dim=-1, keepdim=True) + ctx.eps)
+        along = (gradient * x).mean(dim=-1, keepdim=True) * inverse
+        return gradient.addcmul_(x, along, value=-1).mul_(inverse.sqrt()).to(dtype), None, None
+
+
+class _Gated(torch.autograd.Function):
+    """silu(gate) x up, without keeping the first factor."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(gradient * up, gate), F.silu(gate).mul_(gradient)
+
+
 class Norm(nn.Module):
     """LayerNorm or RMSNorm, worked out in fp32."""
 
@@ -52,6 +89,8 @@ class Norm(nn.Module):
         if self.centred:
             bias = None if self.bias is None else self.bias.float()
             return F.layer_norm(x.float(), self.weight.shape, self.weight.float(), bias, self.eps).to(x.dtype)
+        if _saves_memory(x, self.weight):
+            return _FrozenRmsNorm.apply(x, self.weight, self.eps)
         return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
 
 
@@ -66,7 +105,8 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.up(x)
         if self.gate is not None:
-            hidden = F.silu(self.gate(x)) * hidden
+            gate = self.gate(x)
+            hidden = _Gated.apply(gate, hidden) if _saves_memory(gate, self.gate.weight) else F.silu(gate) * hidden
         elif self.activation == "gelu":
             hidden = F.gelu(hidden, approximate="tanh")
         elif self.activation == "relu2":

@@ -12,6 +12,7 @@ from .layers import frozen_linear
 NO_TARGET = -100
 VOCAB_MULTIPLE = 64  # tensor cores slow down severalfold on odd sizes such as GPT-2's 50,257
 MIN_CHUNK_ROWS = 512  # below this, reading the head's weight costs more than multiplying by it
+MIN_FROZEN_CHUNK_ROWS = 128  # on a CPU, when no gradient of the head has to be added up after each chunk
 
 ChunkScorer = Callable[[Tensor, Tensor, Tensor, int, bool, bool], tuple[Tensor, Tensor | None]]
 
@@ -39,16 +40,17 @@ def score_chunk(
     return (logprobs * counted)[:, 0], None if gradient is None else gradient.to(hidden.dtype)
 
 
-def chunk_rows(vocab_size: int, on_gpu: bool) -> int:
+def chunk_rows(vocab_size: int, on_gpu: bool, frozen: bool = False) -> int:
     """As many rows as keep a GPU busy, or as stay in a CPU's cache."""
-    return max(MIN_CHUNK_ROWS, (2**28 if on_gpu else 2**21) // vocab_size)
+    least = MIN_FROZEN_CHUNK_ROWS if frozen and not on_gpu else MIN_CHUNK_ROWS
+    return max(least, (2**28 if on_gpu else 2**21) // vocab_size)
 
 
 def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-    padded = weight.to(hidden.dtype)
+    rows = chunk_rows(len(weight), hidden.is_cuda, frozen=not weight.requires_grad) // 64 * 64
+    hidden, padded = hidden.detach(), weight.detach().to(hidden.dtype)
     if missing := -len(weight) % VOCAB_MULTIPLE:
         padded = F.pad(padded, (0, 0, 0, missing))
-    rows = chunk_rows(len(weight), hidden.is_cuda) // 64 * 64
     return padded, list(zip(hidden.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True))
 
 
@@ -64,7 +66,7 @@ def target_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, score: Chun
 
 
 def _scores(hidden: Tensor, weight: Tensor, targets: Tensor, score: ChunkScorer) -> Tensor:
-    padded, chunks = _chunks(hidden.detach(), weight.detach(), targets)
+    padded, chunks = _chunks(hidden, weight, targets)
     scores = [score(rows, padded, wanted, len(weight), False, not weight.requires_grad)[0] for rows, wanted in chunks]
     return torch.cat(scores).view_as(targets)
 
@@ -74,7 +76,7 @@ def _with_gradients(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The log-probabilities, and the gradients of their sum, weighted by `factors`, by `hidden` and by `weight`."""
     frozen = not weight.requires_grad
-    padded, chunks = _chunks(hidden.detach(), weight.detach(), targets)
+    padded, chunks = _chunks(hidden, weight, targets)
     weight_gradient = None if frozen else torch.zeros_like(padded, dtype=torch.float32)
     hidden_gradients, logprobs, done = [], [], 0
     for rows, wanted in chunks:

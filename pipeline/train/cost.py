@@ -181,7 +181,8 @@ class Memory:
     def _loss(self, tuning: Tuning) -> int:
         """One chunk's logits and their gradient, and the gradients of the head and of its input."""
         config, size = self.cost.config, tuning.dtype.itemsize
-        tokens, rows = tuning.micro_batch * self.schedule.context, chunk_rows(config.vocab_size, self.on_gpu)
+        tokens = tuning.micro_batch * self.schedule.context
+        rows = chunk_rows(config.vocab_size, self.on_gpu, frozen=self.cost.adapters > 0)
         earlier_gradient = size * (tokens > rows)
         logits = min(tokens, rows) * config.vocab_size * ((2 * size if tuning.compiled else 8) + earlier_gradient)
         head = 0 if self.cost.adapters else self.cost.head_parameters

@@ -1,8 +1,10 @@
 """One rank's part in a run: claim the folder, resume or start, train, and leave a model."""
 
+import ctypes
 import gc
 import math
 import shutil
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -83,10 +85,17 @@ def _copy_origin(job: Job) -> Checkpoint:
 
 def _finish(job: Job, device: torch.device) -> dict[str, Any]:
     """Made from the last checkpoint, so it needs no other rank and can be repeated after a kill."""
-    gc.collect()  # Lightning's cycles hold the trained model
+    _release_memory()
     scores = _write_folders(job)
+    _release_memory()
     job.run.update(result=scores | job.task.conclude(job, device))
     return _result(job)
+
+
+def _release_memory() -> None:
+    gc.collect()  # Lightning's cycles hold the trained model
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)  # glibc keeps the freed activations, and maps a model's weights beside them
 
 
 def _write_folders(job: Job) -> dict[str, Any]:

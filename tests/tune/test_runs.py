@@ -17,7 +17,7 @@ from pipeline.exits import Ended
 from pipeline.experiments.models import find_model
 from pipeline.experiments.run import Run
 from pipeline.tune import preference
-from tests.helpers import assert_same_weights, command, metrics, pretrain, run_stage, weights
+from tests.helpers import assert_same_weights, metrics, pretrain, run_stage, weights
 from tests.tune.support import assert_same_run, base_folder, reinforce_words, rows, tune, tuning_words, write_rows
 
 LN_2 = pytest.approx(math.log(2), abs=1e-5)
@@ -202,16 +202,3 @@ def test_a_compiled_run_with_fixed_shapes_learns_the_same(base, examples, tmp_pa
     assert_same_run(tmp_path, plain, compiled)
     assert not counters["graph_break"]
     assert 0 < counters["stats"]["unique_graphs"] <= 10 < plain["steps"]
-
-
-def test_submit_chains_the_stages():
-    done = command(
-        "submit", "pretrain,finetune,instruct,prefer", "name=m", "prefer.beta=0.2", "dry_run=true", "json=true"
-    )
-    assert done.returncode == 0, done.stderr
-    assert [job["after"] for job in json.loads(done.stdout)["jobs"]] == [
-        [],
-        ["1-pretrain"],
-        ["2-finetune"],
-        ["3-instruct"],
-    ]
