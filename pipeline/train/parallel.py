@@ -73,6 +73,7 @@ def speed_up(model: GPT, tuning: Tuning, device: torch.device, packed: bool = Fa
     if tuning.compiled:
         torch.compiler.reset()  # an earlier run of a sweep must not use up this one's recompilations
         torch._dynamo.config.recompile_limit = 32  # Muon has a variant for each shape of matrix
+        torch._dynamo.config.optimize_ddp = False  # it would cut each block into several graphs, one for each bucket
         compiled = torch.compile(fullgraph=True, dynamic=False)
         for module in [*blocks, model.norm]:
             module.forward = compiled(module.forward)  # type: ignore[method-assign]
