@@ -38,6 +38,8 @@ def make_trainer(group: Group, sharded: bool, callback: Callback) -> Trainer:
     elif group.size > 1:
         # Every rank has made or loaded the same weights.
         strategy = DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False, init_sync=False)
+        # Given a device, Lightning builds DDP on a stream of its own, where every gradient is then added up.
+        strategy.determine_ddp_device_ids = lambda: None  # type: ignore[method-assign]
     trainer = Trainer(
         accelerator=group.device.type,
         devices=group.local_size,
