@@ -102,12 +102,18 @@ class Row:
         parts = self.parts
         if parts.get("messages"):
             return self._with_system(_as_messages(parts["messages"], None))
-        self._require_parts(parts.keys() & {"prompt", "input", "messages"}, "prompt", "reply")
+        # `input` alone is a prompt, but not beside text of an unknown name, which is more likely the instruction.
+        has_prompt = parts.keys() & {"prompt", "messages"} or ("input" in parts and not self._has_other_text())
+        self._require_parts(has_prompt, "prompt", "reply")
         messages = [message | {"weight": 0} for message in _as_messages(parts.get("prompt"), "user")]
         if extra := _text(parts.get("input")):
             asked = messages[-1]["content"]
             messages[-1]["content"] = f"{asked}\n\n{extra}" if asked else extra
         return self._with_system(_history(parts.get("history")) + messages)
+
+    def _has_other_text(self) -> bool:
+        texts = [value for value in self.record.values() if isinstance(value, str) and " " in value.strip()]
+        return any(text not in self.parts.values() for text in texts)
 
     def _with_system(self, messages: Messages) -> Messages:
         system = _text(self.parts.get("system"))
