@@ -131,6 +131,8 @@ class Memory:
         else:
             rounded = (size < 4) * size * (block if tuning.recompute else cost.matrix_parameters)
             moments = [rounded + kept + loss, rounded + kept + working, head_gradient]
+            if self.ranks > 1 and self.passes(tuning) > 1:  # until the last pass, gradients lie beside DDP's buckets
+                moments = [moment + 4 * cost.parameters for moment in moments]
         if self.passes(tuning) == 1 and (sharded or self.ranks == 1):  # the gradients appear as the activations go
             moments[:2] = [moment - 4 * cost.block_parameters // tuning.shards for moment in moments[:2]]
             moments[0] -= 4 * outer // tuning.shards
