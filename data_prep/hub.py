@@ -14,8 +14,9 @@ from data_prep.progress import say
 
 PREFIX = "hf://datasets/"
 NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<config>[^:@]*))?(:(?P<split>[^:@]+))?(@(?P<revision>.+))?")
-RETRY_SECONDS = (0.1, 1, 2, 4, 8, 15, 30, 60, 120)
+RETRY_SECONDS = (0.1, 1, 2, 4, 8, 15, 30, 60, 120, 120)  # longer in all than the Hub's rate limit lasts: 5 minutes
 REQUEST_BYTES = 4 << 20
+PARQUET_BUFFER_BYTES = 1 << 13  # Parquet asks for just the columns that it needs; more would fetch the others
 LISTINGS_VARIABLE = "GPTPIPE_LISTINGS"  # `submit` sets it, so that every stage finds its listings without a network
 
 
@@ -97,6 +98,7 @@ class _RemoteFile(io.RawIOBase):
 
     def __init__(self, location: str, size: int) -> None:
         self._location, self._size, self._position = location, size, 0
+        self._spare_at, self._spare = 0, b""
 
     def readable(self) -> bool:
         return True
@@ -109,10 +111,14 @@ class _RemoteFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = max(min(len(buffer), self._size - self._position), 0)
-        if count:
-            buffer[:count] = self._read_with_retries(count)
-            self._position += count
+        """A buffered reader asks apart for the last part of a long read. The Hub counts requests, so it comes along."""
+        data = self._spare if self._position == self._spare_at else b""
+        if not data and self._position < self._size:
+            data = self._read_with_retries(min(len(buffer) + PARQUET_BUFFER_BYTES, self._size - self._position))
+        count = min(len(buffer), len(data))
+        buffer[:count] = data[:count]
+        self._position += count
+        self._spare_at, self._spare = self._position, data[count:]
         return count
 
     def _read_with_retries(self, count: int) -> bytes:
@@ -140,7 +146,10 @@ class _RemoteFile(io.RawIOBase):
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
         url = hf_hub_url(**_Address.of(self._location)._asdict(), repo_type="dataset")
-        headers = {**build_hf_headers(), "Range": f"bytes={self._position}-{self._position + count - 1}"}
+        headers = build_hf_headers() | {
+            "Range": f"bytes={self._position}-{self._position + count - 1}",
+            "Accept-Encoding": "identity",  # the Hub's servers ignore the range of a file that they may compress
+        }
         response = get_session().get(url, headers=headers, follow_redirects=True, timeout=60)
         hf_raise_for_status(response)
         if len(response.content) != count:
@@ -154,8 +163,8 @@ def open_file(location: str, size: int) -> BinaryIO:
     cached = try_to_load_from_cache(**_Address.of(location)._asdict(), repo_type="dataset")
     if isinstance(cached, str):
         return Path(cached).open("rb")
-    # Parquet asks for just the columns that it needs, and reading ahead would fetch the others.
-    return io.BufferedReader(_RemoteFile(location, size), 1 << 13 if location.endswith(".parquet") else REQUEST_BYTES)
+    buffer_bytes = PARQUET_BUFFER_BYTES if location.endswith(".parquet") else REQUEST_BYTES
+    return io.BufferedReader(_RemoteFile(location, size), buffer_bytes)
 
 
 def download(location: str) -> None:
