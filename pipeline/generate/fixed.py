@@ -4,7 +4,7 @@ On a GPU, launching a small model's kernels from Python takes far longer than ru
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -36,8 +36,14 @@ class FixedStep:
         return self.replay()[: len(tokens)]
 
 
+@lru_cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for all captures: cuBLAS keeps a workspace for each stream that it has met."""
+    return torch.cuda.Stream(device)
+
+
 def _captured(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream, graph = _side_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(WARM_UP_STEPS):

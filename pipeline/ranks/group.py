@@ -21,6 +21,7 @@ from pipeline.ranks.launch import Place
 
 T = TypeVar("T")
 ARRIVAL_TIME = timedelta(minutes=30)  # ranks may arrive far apart, since each first waits for the data
+PIECE_BYTES = 4 << 20  # the store of srun's and torchrun's ranks hangs up on a value of over 8 MiB
 _meetings = itertools.count()  # the runs of a sweep under srun or torchrun meet at one address
 
 
@@ -45,8 +46,16 @@ class Group:
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         number = next(self._messages)
-        self.store.set(f"message/{number}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
-        return [pickle.loads(self.store.get(f"message/{number}/{rank}")) for rank in range(self.size)]
+        self._post(f"message/{number}/{self.rank}", pickle.dumps(value))
+        return [pickle.loads(self._collect(f"message/{number}/{rank}")) for rank in range(self.size)]
+
+    def _post(self, key: str, message: bytes) -> None:
+        for start in range(0, len(message), PIECE_BYTES):
+            self.store.set(f"{key}/{start}", message[start : start + PIECE_BYTES])  # type: ignore[arg-type]
+        self.store.set(key, str(len(message)))
+
+    def _collect(self, key: str) -> bytes:
+        return b"".join(self.store.get(f"{key}/{start}") for start in range(0, int(self.store.get(key)), PIECE_BYTES))
 
     def on_lead(self, work: Callable[[], T]) -> T:
         """Do `work` once. All ranks get its result, or end with its error."""
@@ -106,6 +115,7 @@ def _meet(place: Place, timeout: timedelta) -> dist.Store:
             "Set MASTER_ADDR and MASTER_PORT to an address of the first node that all nodes reach, and a free port.",
             1,
         ) from error
+    store.set_timeout(timeout)  # a meeting in a file ignores the one that it was given, and waits five minutes
     return dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}", store)
 
 
@@ -118,6 +128,9 @@ def joined(place: Place, hardware: HardwareConfig) -> Iterator[Group]:
         "Ask for --gpus-per-node: --gpus-per-task hides the other GPUs from NCCL.",
     )
     device = pick_device(hardware.accelerator, place.local_rank)
+    if gpus:  # what an earlier run of a sweep has used must count neither as taken nor as this run's peak
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
     timeout = timedelta(minutes=hardware.timeout_minutes)
     store = _meet(place, max(timeout, ARRIVAL_TIME)) if place.size > 1 else dist.HashStore()
     group = Group(place, device, store, timeout.total_seconds())

@@ -1,23 +1,30 @@
 """Faults that show only on a GPU or in a compiled run, as far as a CPU can show their guards."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from torch._dynamo.utils import counters
+from torch.distributed import HashStore, TCPStore
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from data_prep.errors import UserError
 from pipeline import hardware
+from pipeline.ranks.group import ARRIVAL_TIME, Group, _meet
+from pipeline.ranks.launch import Place
 from pipeline.train import parallel, readout
-from pipeline.train.cost import Cost
+from pipeline.train.cost import Cost, Memory, Tuning
 from pipeline.train.module import TrainingModule
 from pipeline.train.overseer import READ_LAG, Overseer
 from pipeline.train.schedule import make_schedule
+from pipeline.train.trainer import make_trainer
 from pipeline.train.tuning import Machine, choose
 from tests.helpers import assert_same_weights, pretrain, random_model, stage_config
 
-GPU = torch.device("cuda")
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 
 def test_an_unusable_gpu_is_an_error_not_a_silent_cpu_run(monkeypatch):
@@ -51,9 +58,8 @@ def test_emulated_bf16_does_not_count(monkeypatch):
     assert hardware.pick_dtype("auto", torch.device("cpu")) == torch.float32
 
 
-def test_fsdp_neither_rounds_rotary_tables_nor_sums_gradients_in_bf16():
+def test_fsdp_neither_rounds_rotary_tables_nor_sums_gradients_in_bf16(two_fake_ranks):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.testing._internal.distributed.fake_pg import FakeStore
 
     class Reductions(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -64,13 +70,9 @@ def test_fsdp_neither_rounds_rotary_tables_nor_sums_gradients_in_bf16():
     model, tokens, tables, reduced = random_model(), torch.zeros(1, 8, dtype=torch.int64), set(), set()
     model.compute_dtype = torch.bfloat16
     model.blocks[0].attention.register_forward_pre_hook(lambda _, args: tables.add(args[1].rotation[0].dtype))
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    try:
-        parallel.shard(model, init_device_mesh("cpu", (2,), mesh_dim_names=("shard",)), torch.bfloat16)
-        with Reductions():
-            model(tokens, tokens, summed=True).backward()
-    finally:
-        torch.distributed.destroy_process_group()
+    parallel.shard(model, init_device_mesh("cpu", (2,), mesh_dim_names=("shard",)), torch.bfloat16)
+    with Reductions():
+        model(tokens, tokens, summed=True).backward()
     assert tables == reduced == {torch.float32}
 
 
@@ -152,3 +154,88 @@ def test_only_hopper_prefers_cudnn(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, major=major: (major, 0))
         parallel.speed_up(model, SimpleNamespace(recompute=False, compiled=False), GPU)
         assert model.blocks[0].attention.prefer_cudnn is preferred
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """aot_eager in place of Inductor; the value tells how many graphs have been made."""
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *args, **options: real(*args, **options | {"backend": "aot_eager"}))
+    counters.clear()
+    return lambda: counters["stats"]["unique_graphs"]
+
+
+@pytest.fixture
+def two_fake_ranks():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
+def one_real_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_ddp_does_not_cut_a_compiled_block_into_buckets(traced, two_fake_ranks):
+    """Its first bucket takes 1 MB, so the other tests' blocks are too small to show this."""
+    model, tokens = random_model(layers=1, width=256, mlp_width=2048), torch.zeros(1, 8, dtype=torch.int64)
+    with torch._dynamo.config.patch(optimize_ddp=True):
+        parallel.speed_up(model, SimpleNamespace(recompute=False, compiled=True), CPU)
+        before = counters["aot_autograd"]["total"]
+        DistributedDataParallel(model, init_sync=False)(tokens, tokens, summed=True)
+    assert counters["aot_autograd"]["total"] - before == traced() == 3  # the block, the last norm and the loss
+
+
+def test_ddp_on_a_gpu_is_not_built_on_a_side_stream(two_fake_ranks):
+    strategy = make_trainer(Group(Place(0, 2, 0, 2, ""), CPU, HashStore(), 60), False, Callback()).strategy
+    strategy.parallel_devices = [torch.device("cuda", 0), torch.device("cuda", 1)]
+    assert strategy._setup_model(torch.nn.Linear(2, 2)).device_ids is None
+
+
+@pytest.mark.parametrize(("positions", "recompute"), [("rotary", False), ("alibi", True)])
+def test_flex_attention_gives_the_masks_gradients_and_compiles_once(positions, recompute, traced, monkeypatch):
+    """Only Inductor lacks a backward pass on the CPU."""
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    plain, flex = (random_model(positions=positions, kv_heads=2, head_size=16) for _ in range(2))
+    parallel.speed_up(flex, SimpleNamespace(recompute=recompute, compiled=True), CPU)
+    flex.use_flex = True
+    for length in (5, 7, 11):
+        tokens, places = torch.randint(300, (2, 24)), torch.arange(48).view(2, 24) % 24 % length
+        for model in (plain, flex):
+            model(tokens, tokens.roll(1), places, summed=True).backward()
+    assert traced() == 3
+    for one, other in zip(plain.parameters(), flex.parameters(), strict=True):
+        assert (one.grad - other.grad).norm() < 1e-4 * one.grad.norm()
+
+
+def test_ranks_that_meet_in_a_file_wait_as_long_as_the_others(tmp_path):
+    assert _meet(Place(0, 1, 0, 1, f"file://{tmp_path}/meeting"), ARRIVAL_TIME).timeout == ARRIVAL_TIME
+
+
+def test_a_message_may_be_larger_than_the_store_takes():
+    """As the losses of 400,000 documents are, or the reference of 600,000 pairs."""
+    group = Group(Place(0, 1, 0, 1, ""), CPU, TCPStore("127.0.0.1", 0, 1, is_master=True), 60)
+    message = random.Random(0).randbytes(9 << 20)
+    assert group.gather(message) == [message]
+
+
+def test_ddps_buckets_count_as_memory_while_gradients_accumulate(one_real_rank):
+    model = DistributedDataParallel(torch.nn.Linear(8, 8, bias=False), gradient_as_bucket_view=True, init_sync=False)
+    model(torch.ones(8)).sum().backward()
+    bucket = model.module.weight.grad
+    model.zero_grad()
+    with model.no_sync():
+        model(torch.ones(8)).sum().backward()
+    assert model.module.weight.grad.data_ptr() != bucket.data_ptr()
+
+    config = stage_config("pretrain", "size=1b", "optim=adamw")
+    cost, tuning = Cost.of(config.model(32768)), Tuning(torch.bfloat16, 1, True, False, 4)
+    schedule = make_schedule(config.train, config.optim, config.size.tokens)
+    alone, replicated = (Memory(cost, schedule, ranks, on_gpu=True).peak(tuning) for ranks in (1, 8))
+    assert replicated - alone == 4 * cost.parameters
