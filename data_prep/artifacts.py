@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from data_prep.errors import require
-from data_prep.files import atomic_folder, read_json, write_json, writing_to
+from data_prep.files import atomic_folder, read_object, write_json, writing_to
 from data_prep.progress import say
 
 FORMAT_VERSION = 1
@@ -24,10 +24,15 @@ def digest_of(recipe: Any) -> str:
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The manifest of an artifact, once its version and the size of each of its files are checked."""
     require((folder / MANIFEST).is_file(), f"{folder} has no {MANIFEST}: it is missing or unfinished. Run prepare.")
-    manifest = read_json(folder / MANIFEST)
+    manifest = read_object(folder / MANIFEST)
+    version = manifest.get("format_version")
     require(
-        manifest["format_version"] <= FORMAT_VERSION,
-        f"{folder} has format version {manifest['format_version']}, newer than {FORMAT_VERSION}. Upgrade gptpipe.",
+        not isinstance(version, int) or version <= FORMAT_VERSION,
+        f"{folder} has format version {version}, newer than {FORMAT_VERSION}. Upgrade gptpipe.",
+    )
+    require(
+        isinstance(version, int) and isinstance(manifest.get("files"), dict),
+        f"{folder / MANIFEST} is damaged. Delete {folder} and prepare it again.",
     )
     for name, size in manifest["files"].items():
         path = folder / name

@@ -40,7 +40,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], reply_follows: bool) -> str:
         try:
             return self.template.render(messages=messages, add_generation_prompt=reply_follows)
-        except TemplateError as error:
+        except Exception as error:  # a template is a program, and can fail as Python does
             raise UserError(f"The model's chat template refuses this conversation: {error}") from error
 
     def encode(self, messages: Sequence[Message], reply_follows: bool) -> list[int]:

@@ -12,6 +12,7 @@ from data_prep.config import CleanConfig
 from data_prep.errors import require
 from data_prep.inputs import InputFile
 from data_prep.progress import say
+from data_prep.redaction import KNOWN_KEYS, PLACEHOLDER
 from data_prep.shingles import run_hashes, word_hashes
 from data_prep.sources import records_of
 
@@ -31,13 +32,7 @@ class Verdict(IntEnum):
 
 # Every repeat is bounded or anchored, so that a long line costs linear time. Secrets go first: they can hold digits.
 MASKS = {
-    "secrets": (
-        "<SECRET>",
-        r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=:,\\-]{1,8000}?-----END [A-Z ]{0,20}PRIVATE KEY-----"
-        r"|(?<![\w-])(?:(?:AKIA|ASIA)[A-Z0-9]{16}\b|gh[pousr]_\w{36,}|github_pat_\w{22,}|glpat-[\w-]{20,}"
-        r"|sk-(?=[\w-]{0,40}\d)[\w-]{20,}|[sr]k_(?:live|test)_\w{16,}|xox[abprs]-[\w-]{10,}|AIza[\w-]{35}"
-        r"|hf_[A-Za-z0-9]{30,}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,})",
-    ),
+    "secrets": (PLACEHOLDER, KNOWN_KEYS),
     "emails": ("<EMAIL>", r"(?<![\w.%+-])[\w.%+-]{1,64}@(?:[\w-]{1,63}\.){1,8}[A-Za-z]{2,24}\b"),
     "phones": (
         "<PHONE>",

@@ -82,4 +82,5 @@ class TokenizerConfig:
 
     def __post_init__(self) -> None:
         require(self.vocab_size > 256, "tokenizer.vocab_size must be at least 257: every byte, and end-of-text.")
+        require(self.vocab_size <= 1 << 22, "tokenizer.vocab_size must be at most 4,194,304. 32,768 is usual.")
         require(self.sample_bytes_per_entry > 0, "tokenizer.sample_bytes_per_entry must be positive.")

@@ -11,7 +11,7 @@ import xxhash
 
 from data_prep.artifacts import digest_of
 from data_prep.errors import UserError
-from data_prep.files import read_json, write_json
+from data_prep.files import read_object, write_json
 from data_prep.inputs import InputFile
 
 BLOCK_BYTES = 1 << 20
@@ -40,7 +40,9 @@ def content_digest(files: Sequence[InputFile], root: Path) -> str:
     """Covers each file's bytes and format, and no path. A Hub address holds its commit, and stands for the content."""
     local = [file for file in files if not file.is_remote]
     cache_at = root / "artifacts" / "digests" / f"{digest_of([file.location for file in local[:1]])}.json"
-    cache = read_json(cache_at) if cache_at.exists() else {}
+    cache = {}
+    with suppress(UserError):  # missing or damaged, it only costs a reading
+        cache = read_object(cache_at)
     stamps = {file: _stamp(file) for file in local}
     digests = {file: cache[stamp] for file, (stamp, _) in stamps.items() if stamp in cache}
     unknown = [file for file in stamps if file not in digests]

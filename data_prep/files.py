@@ -1,5 +1,6 @@
 """Writes that are whole or absent, whatever kills the process."""
 
+import errno
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from data_prep.errors import UserError
+from data_prep.errors import UserError, require
 
 
 def typed_path(text: str) -> Path:
@@ -22,8 +23,10 @@ def writing_to(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        full = error.errno in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # numpy's short write has no number
+        mend = "Free some space, or choose" if full else "Choose"
         raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space, or choose a writable folder with root=."
+            f"Cannot write {path}: {error.strerror or error}. {mend} a writable place with root=, or an export's out=."
         ) from error
 
 
@@ -89,4 +92,10 @@ def read_json(path: Path) -> Any:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Restore it, or make it again.") from error
+        raise UserError(f"{path} is not valid JSON ({error}). Mend or restore it.") from error
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    require(isinstance(value, dict), f"{path} does not hold a JSON object. Mend or restore it.")
+    return value

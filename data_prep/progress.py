@@ -5,11 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from data_prep.redaction import redacted
+
 SECONDS_BETWEEN_LINES = 15
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """Messages quote what was typed, and a batch job's log keeps them."""
+    print(redacted(message), file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ class Reading:
     max_bytes: int = 1 << 25
     skip_bad: bool = False
     piece_bytes: int = 1 << 14
+    expected: tuple[str, ...] = ()  # for whole records: any of these names marks a table's header
 
     @classmethod
     def of(cls, data: DataConfig) -> "Reading":

@@ -162,6 +162,8 @@ class ShardBuilder:
         mend = "Add text or give data.validation"
         if counts["removed"]["bad_records"]:
             mend = "data.bad_records=stop shows what is wrong"
+        elif any(counts["removed"].get(step) for step in ("too_short", "too_long", "overlap")):
+            mend = "Add text or loosen data.clean"
         elif self.inputs.max_tokens:
             mend = "Add text or raise data.max_tokens"
         return UserError(

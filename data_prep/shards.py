@@ -105,7 +105,7 @@ class ShardSet:
     @classmethod
     def open(cls, folder: Path | str) -> "ShardSet":
         folder = Path(folder).absolute()
-        require(is_shard_folder(folder), f"{folder} is not a finished shard folder. Run prepare to make one.")
+        require(is_shard_folder(folder), f"{folder} is missing, or is not a finished shard folder. Run prepare.")
         manifest = read_manifest(folder)
         return cls(folder, manifest["name"], manifest)
 

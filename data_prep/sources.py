@@ -60,6 +60,10 @@ def resolve(typed: str, python_bytes: int = 0, listings: Path | None = None) -> 
     else:
         near = get_close_matches(str(path), map(str, path.parent.glob("*")), 1, 0.8) if len(typed) < 255 else []
         mend = f"Did you mean {near[0]}?" if near else "Name a file, folder, glob or Hub data set (org/name)."
+        if "://" in typed:
+            mend = "Download it first, or name a Hub data set as org/name."
+        elif "," in typed and not near:
+            mend = "Several sources are written as a list: [a,b]."
         raise SourceMissing(f"{typed} does not exist and matches no file. {mend}")
     return Source(short_name(name), tuple(files))
 
@@ -190,8 +194,8 @@ def read_records(paths: Iterable[Path | str]) -> Iterator[dict[str, Any]]:
             yield from records_of(file)
 
 
-def records_of(file: InputFile) -> Iterator[dict[str, Any]]:
-    for number, record in file_records(file, Reading(field=None)):
+def records_of(file: InputFile, expected: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+    for number, record in file_records(file, Reading(field=None, expected=expected)):
         if isinstance(record, Bad):
             raise refusal(file, number, record.problem)
         if not isinstance(record, dict | str):

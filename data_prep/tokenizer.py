@@ -14,7 +14,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from data_prep.artifacts import digest_of
 from data_prep.errors import UserError, require
-from data_prep.files import read_json, typed_path, write_json, write_text
+from data_prep.files import read_object, typed_path, write_json, write_text
 
 END_OF_TEXT = "<|endoftext|>"
 # llama.cpp and gigatoken both know this pattern as "qwen2".
@@ -72,15 +72,14 @@ class Tokenizer:
         settings = _json_if_present(folder / SETTINGS)
         named = _named_tokens(backend, settings, _json_if_present(folder / "config.json"))
         require("eos_token" in named, f"{folder_or_hub_id} has no end-of-text token. Set eos_token in its {SETTINGS}.")
-        template = folder / CHAT_TEMPLATE
-        return cls(backend, named, template.read_text("utf-8") if template.exists() else settings.get("chat_template"))
+        return cls(backend, named, _chat_template(folder, settings))
 
     def save(self, folder: Path) -> None:
         # With a generic class, transformers takes tokenizer.json as it is, whatever model lies beside it.
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **self.named}
         write_text(folder / TOKENIZER, self.backend.to_str())
         write_json(folder / SETTINGS, settings)
-        if isinstance(self.chat_template, str):
+        if self.chat_template is not None:
             write_text(folder / CHAT_TEMPLATE, self.chat_template)
 
     @cached_property
@@ -122,7 +121,20 @@ class Tokenizer:
 
 
 def _json_if_present(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return read_object(path) if path.exists() else {}
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    """Of several named templates, the default one."""
+    file, template = folder / CHAT_TEMPLATE, settings.get("chat_template")
+    try:
+        if file.exists():
+            template = file.read_text("utf-8")
+        elif isinstance(template, list):
+            template = {each["name"]: each["template"] for each in template}.get("default")
+    except (UnicodeDecodeError, KeyError, TypeError) as error:
+        raise UserError(f"The chat template in {folder} is damaged. Restore it.") from error
+    return template if isinstance(template, str) else None
 
 
 def _named_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], model: dict[str, Any]) -> dict[str, str]:
@@ -132,8 +144,10 @@ def _named_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], model
         token = settings.get(key)
         if key not in settings and isinstance(index := model.get(f"{key}_id"), int) and index >= 0:
             token = backend.id_to_token(index)
-        token = token["content"] if isinstance(token, dict) else token or (END_OF_TEXT if key == "eos_token" else "")
-        if token and backend.token_to_id(token) is not None:
+        token = (
+            token.get("content") if isinstance(token, dict) else token or (END_OF_TEXT if key == "eos_token" else "")
+        )
+        if isinstance(token, str) and backend.token_to_id(token) is not None:
             named[key] = token
     return named
 
@@ -142,6 +156,7 @@ def _local_folder(name: str) -> Path:
     path = typed_path(name)
     if os.path.exists(path):  # noqa: PTH110 - pathlib raises for an overlong name
         return path.parent if path.name == TOKENIZER else path
+    require(not name.startswith(("/", ".", "~")), f"{name} does not exist. Name a folder that has {TOKENIZER}.")
 
     from data_prep.hub import download_model_files
 

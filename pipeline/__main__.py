@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import json
 import shlex
 import signal
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -25,8 +26,13 @@ from pipeline.console import printable, say
 from pipeline.exits import DIVERGED, Ended, exit_status
 
 
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("gptpipe", add_help=False)
+    parser = Parser("gptpipe", add_help=False)
     parser.add_argument("stage", nargs="?")
     parser.add_argument("words", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
@@ -59,7 +65,7 @@ def jobs(stage: str, options: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 def run(arguments: Sequence[str]) -> None:
     options = parse(arguments)
-    if options.stage is None:
+    if options.stage in (None, "help"):
         print(overview())
     elif options.help:
         print(stage_help(options.stage, [] if options.stage == "submit" else options.words, options.config_dir))
@@ -136,6 +142,9 @@ def report(work: Callable[[Any], Any], config: Any, keep: Callable[[Any], None] 
 def main() -> None:
     # Searching torch's objects for garbage, while importing and again at exit, takes a fifth of a short command.
     gc.set_threshold(50_000)
+    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):  # a character that the locale lacks is no reason for a traceback
+            stream.reconfigure(errors=errors)
     try:
         sys.exit(exit_status(lambda: run(sys.argv[1:])))
     except KeyboardInterrupt:

@@ -8,12 +8,14 @@ print(model.generate("Once upon a time"), model.score("Some text.").perplexity)
 
 import json
 from collections.abc import Iterable, Iterator
+from numbers import Integral
 from pathlib import Path
 from typing import Any, overload
 
 import yaml
 
 from data_prep.errors import require
+from data_prep.files import typed_path
 from pipeline.config import convert, plain
 from pipeline.evaluate.documents import encoded
 from pipeline.evaluate.perplexity import Perplexity, Windows, document_losses, summarize
@@ -24,7 +26,7 @@ from pipeline.generate.config import DeviceConfig, Request
 from pipeline.generate.conversation import Conversation
 from pipeline.generate.generator import Generator
 from pipeline.generate.guide import Guide
-from pipeline.generate.text import Completion, pieces
+from pipeline.generate.text import Completion, checked, pieces
 
 CONF = Path(__file__).parents[1] / "conf"
 
@@ -36,7 +38,7 @@ def _defaults(name: str) -> dict[str, Any]:
 def load(model: str | Path, root: str | Path = ".", **hardware: Any) -> "Model":
     """A run under `root`, NAME@STEP, a folder or a Hub id. `hardware` takes accelerator, precision and compile."""
     device = convert(DeviceConfig, _defaults("inference")["hardware"] | hardware)
-    root = Path(root).expanduser().absolute()
+    root = typed_path(str(root)).absolute()
     return Model(load_generator(find_model(str(model), root), device), root)
 
 
@@ -59,7 +61,7 @@ class Model:
     def generate(self, prompt: list[str], **settings: Any) -> list[str]: ...
     def generate(self, prompt: str | list[str] = "", **settings: Any) -> str | list[str]:
         """The text that follows a prompt, or each prompt of a list. JSON that is cut off is an error."""
-        completions = self.complete([prompt] if isinstance(prompt, str) else prompt, **settings)
+        completions = self.complete(list(_each_text(prompt)), **settings)
         request = self._settings({key: value for key, value in settings.items() if key != "batch_size"})
         for each in completions:
             request.require_whole(each.finish)
@@ -68,8 +70,9 @@ class Model:
     def complete(self, prompts: list[str], batch_size: int | None = None, **settings: Any) -> list[Completion]:
         """As `generate`, with each text's token ids, its passages and the reason why it ended."""
         require(not isinstance(prompts, str), "complete takes a list of prompts. For one, use generate.")
+        _require_counts(batch_size=batch_size)
         guide = Guide(self._settings(settings), self._root)
-        grounded = [guide.prompt(self._generator, prompt, prompt) for prompt in prompts]
+        grounded = [guide.prompt(self._generator, prompt, prompt) for prompt in _each_text(prompts)]
         return guide.complete(self._generator, grounded, batch_size or self._batch_size)
 
     def stream(self, prompt: str = "", **settings: Any) -> Iterator[str]:
@@ -83,7 +86,8 @@ class Model:
 
     def score(self, text: str | Iterable[str], context: int | None = None, stride: int | None = None) -> Perplexity:
         """Loss, perplexity and bits per byte of a document or of several, as `gptpipe evaluate` gives them."""
-        documents = encoded([text] if isinstance(text, str) else text, self.tokenizer)
+        _require_counts(context=context, stride=stride)
+        documents = encoded(_each_text(text), self.tokenizer)
         windows = Windows.within(self.config.context, context, stride)
         return summarize([document_losses(Scorer(self._generator.reader.model), documents, windows)])
 
@@ -94,6 +98,16 @@ class Model:
         if isinstance(values["data"], dict):
             values["data"] = self._request["data"] | values["data"]
         return convert(Request, values)
+
+
+def _each_text(texts: str | Iterable[str]) -> Iterator[str]:
+    return map(checked, texts if isinstance(texts, Iterable) and not isinstance(texts, str | bytes) else [texts])
+
+
+def _require_counts(**counts: int | None) -> None:
+    for key, value in counts.items():
+        is_count = value is None or (isinstance(value, Integral) and value > 0)
+        require(is_count, f"{key} must be a whole number from 1 up, not {value!r}.")
 
 
 def _texts(stream: Iterable[Completion], request: Request) -> Iterator[str]:

@@ -4,11 +4,13 @@ import dataclasses
 import difflib
 import math
 from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from data_prep.errors import UserError, require
+from data_prep.files import typed_path
 
 T = TypeVar("T")
 NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path", NoneType: "null"}
@@ -17,6 +19,7 @@ NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """The end of a message about a mistyped name."""
     known = sorted(known)
+    typed = typed.lower() if typed.lower() in known else typed
     same_leaf = [name for name in known if name.rpartition(".")[2] == typed.rpartition(".")[2]]
     if near := difflib.get_close_matches(typed, known, 1, 0.8) or same_leaf or difflib.get_close_matches(typed, known):
         return f"Did you mean {near[0]}?"
@@ -26,7 +29,8 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
+        name = f"{prefix}{key}"
+        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) and value else {name: value}
     return flat
 
 
@@ -63,7 +67,7 @@ def key_types(kind: Any, prefix: str = "") -> dict[str, Any]:
 def convert(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     hints = get_type_hints(kind)
     keys = {key_of(field): field for field in hints}
-    for key in values.keys() - keys.keys():
+    for key in map(str, values.keys() - keys.keys()):
         raise UserError(f"Unknown key {prefix}{key}. {suggestion(prefix + key, (prefix + known for known in keys))}")
     for key in keys:
         require(key in values, f"{prefix}{key} has no value. Add {prefix}{key}=VALUE.")
@@ -71,32 +75,41 @@ def convert(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
 
 
 def _value(hint: Any, value: Any, key: str) -> Any:
+    if value is None and NoneType in alternatives(hint):
+        return None
     # Named choices come first, so that `auto` is never taken for text.
     for option in sorted(alternatives(hint), key=lambda option: get_origin(option) is not Literal):
         try:
             return _as(option, value, key)
         except ValueError:
             continue
+        except OverflowError:
+            raise UserError(f"{key} is too large. Check its exponent.") from None
     nouns = " or ".join(_noun(option) for option in alternatives(hint))
     raise UserError(f"{key} must be {nouns}, not {'null' if value is None else repr(value)}.")
 
 
 def _as(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = get_origin(hint), get_args(hint)
-    is_scalar = isinstance(value, str | int | float) and not isinstance(value, bool)
-    if (origin is Literal and value in arguments) or (hint in (bool, NoneType) and isinstance(value, hint)):
+    is_scalar = isinstance(value, str | Real) and not isinstance(value, bool)
+    if (origin is Literal and value in arguments) or (hint is bool and isinstance(value, bool)):
         return value
-    if origin is tuple and value is not None:
-        items = value if isinstance(value, list | tuple) else [value]
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return tuple(_value(arguments[0], item, f"Each entry of {key}") for item in items)
     if origin is dict and isinstance(value, Mapping):
         return {name: _value(arguments[1], item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
         return convert(hint, value, f"{key}.")
-    if hint in (str, Path) and is_scalar:
-        return str(value) if hint is str else Path(str(value)).expanduser()
+    if hint is str and is_scalar:
+        return str(value)
+    if hint is Path and is_scalar and value != "":  # as from a variable that is not set; pathlib would read it as "."
+        return typed_path(str(value))
     if hint is int and is_scalar and float(value).is_integer():
-        return value if isinstance(value, int) else int(float(value))
+        whole = int(value if isinstance(value, Integral) else float(value))
+        if abs(whole) >= 2**64:
+            raise OverflowError
+        return whole
     if hint is float and is_scalar and math.isfinite(float(value)):
         return float(value)
     raise ValueError(value)

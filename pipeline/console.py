@@ -1,10 +1,6 @@
 """Messages for people. They go to stderr, so that stdout holds results alone."""
 
-import sys
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+from data_prep.progress import say as say
 
 
 def table(rows: dict[str, str]) -> str:

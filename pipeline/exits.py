@@ -1,5 +1,6 @@
 """The ways in which a command ends early, and the exit status of each."""
 
+import re
 from collections.abc import Callable
 
 from data_prep.errors import UserError
@@ -7,6 +8,7 @@ from pipeline.console import say
 
 USER_ERROR = 2
 DIVERGED = 3
+OUT_OF_MEMORY = re.compile("can't allocate memory|CUDA out of memory")  # torch's words, on a CPU and on a GPU
 
 
 class Ended(Exception):
@@ -28,5 +30,10 @@ def exit_status(work: Callable[[], object]) -> int:
         return 1
     except (UserError, OSError) as error:
         say(f"error: {error}")
+        return USER_ERROR
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
+            raise
+        say("error: Out of memory. Choose a smaller model, context or batch, or fewer beams.")
         return USER_ERROR
     return 0

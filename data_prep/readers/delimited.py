@@ -22,14 +22,14 @@ def _rows(lines: list[str], delimiter: str) -> list[list[str]]:
     return rows
 
 
-def _find_header(head: list[str], field: str | None) -> tuple[str, int]:
-    """The delimiter and the header's line: a line that names the field, and that the rows below it match in width."""
+def _find_header(head: list[str], fields: tuple[str, ...]) -> tuple[str, int]:
+    """The delimiter and the header's line: a line that names a field, and that the rows below it match in width."""
     candidates = []
     for delimiter in DELIMITERS:
         for number, line in enumerate(head[:30]):
             names = next(iter(_rows([line], delimiter)), [])
             filled = sum(bool(name.strip()) for name in names)
-            if filled and (field is None or match_name(names, field) is not None):
+            if filled and (not fields or any(match_name(names, field) is not None for field in fields)):
                 widths = Counter(len(row) for row in _rows(head[number + 1 :], delimiter) if any(row))
                 fits = not widths or widths.most_common(1)[0][0] == len(names)
                 candidates.append(((fits and filled > 1, -number, len(names)), delimiter, number))
@@ -72,10 +72,12 @@ def read_csv(file: InputFile, reading: Reading) -> Records:
         head = _head(lines)
         if not any(line.strip() for line in head):
             return
-        delimiter, above = _find_header(head, reading.field)
+        delimiter, above = _find_header(head, reading.expected if reading.field is None else (reading.field,))
         if not delimiter:
-            delimiter, above = _find_header(head, None)
-            raise refusal(file, above + 1, missing_field(str(reading.field), _rows(head[above:], delimiter or ",")[0]))
+            delimiter, above = _find_header(head, ())
+            if reading.field is not None or not delimiter:
+                found = _rows(head[above:], delimiter or ",")[0]
+                raise refusal(file, above + 1, missing_field(str(reading.field), found))
         spaced = head[above].count(f"{delimiter} ") == head[above].count(delimiter) > 0  # typed as `id, text`
         rows = csv.reader(chain(head[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         # A cell of several lines with no bare LF around: the whole file has had its line ends converted.

@@ -14,6 +14,8 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from data_prep.errors import UserError, require
+from data_prep.files import typed_path
+from data_prep.redaction import redacted
 from pipeline.cli.overrides import is_text, is_text_list, parse_value, split_word
 from pipeline.config import flatten, key_types, suggestion
 
@@ -78,6 +80,10 @@ def compose(stage: str, words: Sequence[str], config_dirs: Sequence[Path] = (), 
         raise UserError(f"Cannot compose the config: {' '.join(str(error).splitlines()[:2])}") from error
     for key, value in flatten(values).items():
         require(not check or value != "???" or key in texts, f"{stage} needs {key}=. See gptpipe {stage} --help.")
+        require(
+            "wandb.mode" not in types or key == "text" or redacted(str(value)) == str(value),
+            f"{key} holds a key or a password, and would be recorded with the run. Leave that out of it.",
+        )
     return values
 
 
@@ -90,10 +96,16 @@ def _type_of(key: str, types: dict[str, Any], stage: str) -> Any:
 
 
 def _with_presets(stage: str, chosen: dict[str, str], config_dirs: Sequence[Path]) -> DictConfig:
+    chosen = {group: name for group, name in chosen.items() if (group, name) != ("experiment", "null")}
     for group, name in chosen.items():
         known = presets(group, config_dirs)
         mend = suggestion(name, known) + (" For your own text, use data.source=PATH." if group == "data" else "")
         require(name in known, f"There is no preset {group}={name}. {mend}")
+    for file in (file for folder in config_dirs for file in folder.glob("experiment/*.yaml")):
+        require(
+            file.stem != chosen.get("experiment") or re.match(rb"\s*#\s*@package", file.read_bytes()),
+            f"{file} must begin with `# @package _global_`, with no comment or byte-order mark before it.",
+        )
     overrides = [f"{group}='{name}'" for group, name in chosen.items()]
     if config_dirs:
         overrides.append(f"hydra.searchpath={[f'file://{folder.absolute()}' for folder in config_dirs]}")
@@ -112,7 +124,7 @@ def _inherit(config: DictConfig, stage: str, origin: str, typed: dict[str, str],
 
     if origin == "null":
         return
-    root = Path(parse_value("root", typed.get("root", config.root), Path)).expanduser()
+    root = typed_path(parse_value("root", typed.get("root", config.root), Path))
     parent = flatten(Origin.find(parse_value("from", origin, str), root).run.config())
     presets_only = {key: text for key, text in typed.items() if is_group(key) and key != "experiment"}
     both: Any = map(OmegaConf.to_container, (_with_presets(stage, presets_only, config_dirs), config))

@@ -34,7 +34,7 @@ def is_text_list(hint: Any) -> bool:
 
 def parse_value(key: str, text: str, hint: Any) -> Any:
     """Text and paths never meet Hydra's grammar, which has its own ideas about commas, accents and `007`."""
-    if text == "null" and NoneType in alternatives(hint):
+    if text == "null" and (NoneType in alternatives(hint) or is_text_list(hint)):
         return None
     if is_text_list(hint) and text.startswith("[") and text.endswith("]") and not os.path.exists(text):  # noqa: PTH110
         return [_unquoted(item) for item in LIST_ITEM.findall(text[1:-1])]
@@ -51,14 +51,21 @@ def sweep(words: Sequence[str], types: Mapping[str, Any]) -> list[list[str]]:
     for key, text in map(split_word, words):
         hint = types.get(key)
         if not (is_text(hint) or is_text_list(hint)):
-            override = _parse(key, text)
-            values = list(override.sweep_string_iterator()) if override.is_sweep_override() else [text]
+            values = _listed(key, text)
         elif ", " in text and not text.startswith("["):  # a sentence
             values = [text]
         else:
             values = re.findall(r"""\[[^]]*\](?=,|$)|"[^"]*"|'[^']*'|[^,]+""", text) or [text]
         choices.append([f"{key}={value}" for value in values])
     return [list(combination) for combination in itertools.product(*choices)]
+
+
+def _listed(key: str, text: str) -> list[str]:
+    override = _parse(key, text)
+    try:
+        return list(override.sweep_string_iterator()) if override.is_sweep_override() else [text]
+    except HydraException as error:
+        raise UserError(f"{key}={text} cannot be swept. List the values, or use range(START,STOP,STEP).") from error
 
 
 def _parse(key: str, text: str) -> Override:

@@ -21,4 +21,5 @@ class Evaluation:
             value = getattr(self, key)
             require(value is None or value > 0, f"{key} must be positive, not {value}.")
         require(self.shots is None or self.shots >= 0, f"shots must be 0 or more, not {self.shots}.")
+        require(all(self.tasks), "tasks is empty. Name a task or a file, or leave it out.")
         require(self.tasks or not (self.shots or self.limit), "shots and limit apply to tasks. Add tasks=[NAME].")

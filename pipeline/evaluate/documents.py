@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from data_prep import hub
 from data_prep.config import DataConfig
 from data_prep.errors import require
+from data_prep.files import typed_path
 from data_prep.progress import say
 from data_prep.shards import ShardSet, is_shard_folder
 from data_prep.sources import read_documents, resolve
@@ -41,8 +41,11 @@ class ScoredText:
     @classmethod
     def open(cls, data: DataConfig, split: str, sets: Sequence[ShardSet] = ()) -> "ScoredText":
         """Local text is read through once, so that a bad record stops the command before any scoring."""
+        clean = data.clean
+        if data.weights or data.validation or clean.min_chars or clean.max_chars or clean.mask or clean.overlap:
+            say("warning: evaluate scores text as it is, and ignores data.clean.*, data.weights and data.validation.")
         limit = None if data.max_tokens == "auto" else data.max_tokens
-        folders = [Path(source).expanduser() for source in data.source]
+        folders = [typed_path(source) for source in data.source]
         if not sets and all(map(is_shard_folder, folders)):
             sets = [ShardSet.open(folder) for folder in folders]
         if sets:
@@ -51,6 +54,8 @@ class ScoredText:
                 f"The {split} split of {sets[0].name} is empty. Choose another split=, or name text with data.source=.",
             )
             return cls(data, tuple(sets), split, limit, None)
+        if split != "val":
+            say(f"warning: data.source is scored whole. split={split} is for a run's corpus or a shard folder.")
         files = [file for source in data.source for file in resolve(source, data.python_bytes).files]
         if data.max_tokens == "auto" and any(file.location.startswith(hub.PREFIX) for file in files):
             limit = HUB_TOKENS

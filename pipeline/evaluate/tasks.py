@@ -4,11 +4,12 @@ import importlib.util
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from data_prep.errors import UserError, require
+from data_prep.files import typed_path
+from data_prep.inputs import FORMATS
 from pipeline.config import suggestion
 from pipeline.evaluate.task_files import read_task, task_config
 
@@ -21,8 +22,8 @@ def read_tasks(tasks: Sequence[str], shots: int | None) -> dict[str, Rows | None
     require(not tasks or importlib.util.find_spec("lm_eval"), "Tasks need the `tasks` extra: pip install lm-eval")
     found: dict[str, Rows | None] = {}
     for typed in tasks:
-        file = Path(typed).expanduser()
-        is_file = file.suffix != ".yaml" and (os.path.isfile(file) or "/" in typed or file.suffix in (".jsonl", ".csv"))  # noqa: PTH113 - pathlib raises for an overlong name
+        file = typed_path(typed)
+        is_file = file.suffix != ".yaml" and (os.path.isfile(file) or "/" in typed or file.suffix in FORMATS)  # noqa: PTH113 - pathlib raises for an overlong name
         name, rows = (file.name.partition(".")[0], read_task(file)) if is_file else (typed, None)
         require(name not in found, f"Two tasks are named {name}. Name each once, or rename a file.")
         if rows is not None:

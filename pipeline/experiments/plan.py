@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import psutil
 import torch
 
-from data_prep.errors import UserError
+from data_prep.errors import UserError, require
 from data_prep.tokenizer import Tokenizer
 from pipeline.console import short, table
 from pipeline.hardware import HardwareConfig, gpu_count, pick_device, pick_dtype
+from pipeline.ranks.launch import given_place
 from pipeline.train.cost import GPUS, Cost, Memory, Tuning, listed_gpu
 from pipeline.train.pretraining import PretrainConfig
 from pipeline.train.schedule import make_schedule
@@ -65,6 +67,19 @@ def make_plan(config: PretrainConfig, gpu: str | None, mfu: float) -> dict[str, 
     }
 
 
+def require_room(config: PretrainConfig) -> None:
+    """Linux kills a process that outgrows the machine, without a word."""
+    if given_place(config.hardware) or gpu_count(config.hardware.accelerator):
+        return
+    cost, memory = Cost.of(config.model(config.tokenizer.vocab_size)), psutil.virtual_memory().total
+    needed = cost.checkpoint_bytes(config.optim.name == "muon") + 4 * cost.parameters
+    require(
+        needed < memory,
+        f"Training {short(cost.parameters)} parameters takes over {_size(needed)}, and this machine has "
+        f"{_size(memory)} and no GPU. Choose a smaller size=, or use gptpipe submit.",
+    )
+
+
 def _machine(hardware: HardwareConfig, gpu: str | None) -> tuple[str, Machine, float]:
     """The device's name, what the ranks would find, and one rank's peak FLOP/s."""
     nodes = 1 if hardware.nodes == "auto" else hardware.nodes
@@ -102,7 +117,7 @@ def describe(plan: dict[str, Any]) -> str:
         "tokens": f"{short(plan['tokens'])} in {plan['steps']:,} steps of {plan['batch_tokens']:,}"
         + "; fewer if the corpus is small" * plan["tokens_are_a_limit"],
         "compute": f"{plan['flops']:.3g} FLOPs",
-        "time": (f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.2g} minutes")
+        "time": _time(hours)
         + f" on {ranks} x {plan['device']} in {plan['precision']}, if MFU is {plan['mfu']:.0%}"
         + "; add gpu=H100 for a GPU" * (plan["device"] == "CPU"),
     }
@@ -121,6 +136,10 @@ def describe(plan: dict[str, Any]) -> str:
     )
     rows["KV cache"] = f"{_size(plan['kv_cache_bytes'])} for a full context, in 16 bits"
     return table(rows)
+
+
+def _time(hours: float) -> str:
+    return f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.2g} minutes" if hours >= 1 / 60 else "under a minute"
 
 
 def _size(count: float) -> str:

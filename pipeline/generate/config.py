@@ -27,6 +27,8 @@ class Decoding:
             require(getattr(self, key) > 0, f"{key} must be positive, not {getattr(self, key)}.")
         for key in ("min_new_tokens", "temperature", "top_k"):
             require((getattr(self, key) or 0) >= 0, f"{key} must be 0 or more, not {getattr(self, key)}.")
+        require(1e-6 <= self.repetition_penalty <= 1e6, "repetition_penalty is out of range. 1.1 to 1.3 is usual.")
+        require(abs(self.length_penalty) <= 20, "length_penalty must be from -20 to 20. 0 to 2 is usual.")
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
         require(all(self.stop), "stop holds an empty string, which would end every text at once. Remove it.")
 

@@ -1,45 +1,27 @@
 """Files of prompts, and worked examples to put before a prompt."""
 
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from data_prep.errors import UserError, require
-from data_prep.sources import read_records
+from data_prep.errors import require
+from data_prep.sources import records_of
+from pipeline.generate.rows import Row, files_at, numbered_rows, text_of
 
 QUESTION = "Question: {}\nAnswer:"
 BETWEEN_EXAMPLES = "\n\n"
+PROMPTS = ("prompt", "question", "text")
+EXAMPLE_PROMPTS = ("prompt", "instruction", "input", "question")
 
 
-def field_of(row: Mapping[str, Any], names: tuple[str, ...], where: str) -> Any:
-    """The value of the first of `names` that the row has."""
-    for name in names:
-        if row.get(name) is not None:
-            return row[name]
-    raise UserError(f"{where} has no {' or '.join(names)}. Its fields are: {', '.join(row)}.")
-
-
-def text_of(row: Mapping[str, Any], names: tuple[str, ...], where: str) -> str:
-    value = field_of(row, names, where)
-    require(isinstance(value, str | int | float), f"{where}: {names[0]} must be text, not {type(value).__name__}.")
-    return str(value)
-
-
-def numbered_rows(file: Path) -> list[tuple[str, dict[str, Any]]]:
-    """Each row, after its place in words for a message."""
-    require(file.exists(), f"{file} does not exist. Check the path.")
-    rows = [(f"Row {number} of {file}", row) for number, row in enumerate(read_records([file]), 1)]
-    require(rows, f"{file} has no rows.")
-    return rows
-
-
-def read_prompts(file: Path) -> list[str]:
-    if file.suffix.lower() != ".txt":
-        return [text_of(row, ("prompt", "question", "text"), where) for where, row in numbered_rows(file)]
-    lines = "".join(row["text"] for _, row in numbered_rows(file)).split("\n")
-    prompts = [line.removesuffix("\r") for line in lines if line.strip()]
-    require(prompts, f"{file} has no prompts. Write one on each line.")
+def read_prompts(path: Path) -> list[str]:
+    files = files_at(path)
+    if not all(file.is_text for file in files):
+        rows = numbered_rows(path, PROMPTS)  # an empty prompt begins a document
+        return ["" if row.get("prompt") == "" else text_of(row, PROMPTS, where) for where, row in rows]
+    texts = ("".join(piece["text"] for piece in records_of(file)) for file in files)
+    prompts = [line for text in texts for line in re.split("[\r\n]", text) if line.strip()]
+    require(prompts, f"{path} has no prompts. Write one on each line.")
     return prompts
 
 
@@ -50,12 +32,13 @@ class Examples:
 
     @classmethod
     def read(cls, file: Path, shots: int | None) -> "Examples":
-        rows = numbered_rows(file)
+        rows = numbered_rows(file, EXAMPLE_PROMPTS)
         require((shots or 0) <= len(rows), f"shots={shots}, but {file} has {len(rows)} rows.")
-        form = "{}" if "prompt" in rows[0][1] or "input" in rows[0][1] else QUESTION
+        field = next((name for name in EXAMPLE_PROMPTS if name in rows[0][1]), None)
+        form = "{}" if field in ("prompt", "input") else QUESTION
         text = ""
         for where, row in rows[:shots]:
-            prompt = form.format(text_of(row, ("prompt", "input", "question"), where))
+            prompt = form.format(_example_prompt(row, where))
             answer = text_of(row, ("completion", "output", "answer"), where)
             space = "" if prompt[-1:].isspace() or answer[:1].isspace() else " "
             text += prompt + space + answer + BETWEEN_EXAMPLES
@@ -63,3 +46,10 @@ class Examples:
 
     def before(self, prompt: str) -> str:
         return self.text + self.form.format(prompt)
+
+
+def _example_prompt(row: Row, where: str) -> str:
+    """In Alpaca's rows, `input` is what the instruction works on."""
+    prompt = text_of(row, EXAMPLE_PROMPTS, where)
+    has_input = row.get("instruction") and row.get("input") and not row.get("prompt")
+    return f"{prompt}\n{text_of(row, ('input',), where)}" if has_input else prompt

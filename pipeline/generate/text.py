@@ -23,6 +23,7 @@ class Completion:
 
 def checked(text: str) -> str:
     """Python hands over bytes that are not UTF-8 as surrogates, which no tokenizer takes."""
+    require(isinstance(text, str), f"Expected text, not {type(text).__name__}.")
     require(not re.search("[\ud800-\udfff]", text), f"The text {text[:40]!a} is not valid UTF-8. Convert it first.")
     return text
 

@@ -14,8 +14,9 @@ from pipeline.console import say, short, table
 from pipeline.evaluate.config import Evaluation
 from pipeline.evaluate.documents import ScoredText
 from pipeline.evaluate.tasks import Rows, load_tasks, read_tasks, run_tasks
-from pipeline.experiments.evaluations import HEADLINES, store
+from pipeline.experiments.evaluations import store
 from pipeline.experiments.models import ModelSource, find_model
+from pipeline.experiments.results import HEADLINES
 from pipeline.experiments.wandb_log import WandbConfig
 from pipeline.generate.config import DeviceConfig
 from pipeline.hardware import HardwareConfig

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from data_prep.errors import require
-from data_prep.files import write_text
+from data_prep.files import typed_path, write_text
 from pipeline.console import table
 from pipeline.experiments.models import ModelSource, find_model
 
@@ -27,12 +27,15 @@ class Config:
         require(self.bits in (8, 16), f"bits must be 16 or 8, not {self.bits}. llama-quantize makes smaller files.")
         if self.format == "hf":
             require(self.bits == 16, "format=hf writes bf16. For bits=8, use format=gguf.")
-            require(not self.out or self.out.suffix != ".gguf", "format=hf writes a folder. Give out= a folder's name.")
+            require(
+                not self.out or self.out.suffix.lower() != ".gguf",
+                "format=hf writes a folder. Give out= a folder's name.",
+            )
 
 
 def run(config: Config) -> dict[str, Any]:
     source = find_model(config.model, config.root)
-    name = source.run.name if source.run else Path(config.model).expanduser().absolute().name
+    name = source.run.name if source.run else typed_path(config.model).absolute().name
     name = re.sub(r"[^\w.-]+", "_", name) + ("" if source.step is None else f"-step{source.step}")
     result, commands = (_as_gguf if config.format == "gguf" else _as_folder)(config, source, name)
     if not config.json:
@@ -43,7 +46,7 @@ def run(config: Config) -> dict[str, Any]:
 def _as_gguf(config: Config, source: ModelSource, name: str) -> tuple[dict[str, Any], dict[str, list[str]]]:
     require(importlib.util.find_spec("gguf"), "GGUF needs the `export` extra: pip install gguf")
     path = (config.out or config.root / "exports").absolute()
-    if path.suffix != ".gguf":
+    if path.suffix.lower() != ".gguf":
         require(not path.is_file(), f"{path} is a file. Give out= a new name that ends in .gguf, or a folder.")
         path /= f"{name}-{'q8_0' if config.bits == 8 else 'f16'}.gguf"
     require(path.name.isprintable() and '"' not in path.name, f"A Modelfile cannot name {path.name!r}. Change out=.")

@@ -13,6 +13,10 @@ Config = PretrainConfig
 
 def run(config: Config) -> dict[str, Any] | None:
     check_hardware(config.hardware)
+
+    from pipeline.experiments.plan import require_room
+
+    require_room(config)
     if config.data.source == ("builtin:python",):
         say(
             "Training on this interpreter's Python files. For your own text, add data.source=PATH (to ARGS, with make)."
