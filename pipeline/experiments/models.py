@@ -45,8 +45,11 @@ class ModelSource:
     def end_ids(self, tokenizer: Tokenizer) -> set[int]:
         """Every id that ends a generated text."""
         file = self.tokenizer_folder / "generation_config.json"
-        named = read_json(file).get("eos_token_id") if file.exists() else None
-        return {tokenizer.end_id, *([named] if isinstance(named, int) else named or ())}
+        fields = read_json(file) if file.exists() else {}
+        named = fields.get("eos_token_id") if isinstance(fields, dict) else ""
+        ids = [] if named is None else named if isinstance(named, list) else [named]
+        require(all(isinstance(each, int) for each in ids), f"{file} must give eos_token_id as ids. Mend it.")
+        return {tokenizer.end_id, *(each for each in ids if 0 <= each < tokenizer.vocab_size)}
 
     def files(self) -> list[Path]:
         """Of a model folder: all that the model is made of, without its tokenizer."""
