@@ -86,7 +86,10 @@ class ModelSource:
         from pipeline.model.folder import read_model
 
         self.require_kind(reward)
-        return read_model(self.folder) if self.step is None else checkpoint_model(Checkpoint(self.folder))
+        model = read_model(self.folder) if self.step is None else checkpoint_model(Checkpoint(self.folder))
+        for name, weight in model.state_dict().items():
+            require(weight.sum().isfinite(), f"{name} in {self.folder} is not finite. Use an earlier checkpoint.")
+        return model
 
 
 def find_model(name: str, root: Path, key: str = "model") -> ModelSource:
