@@ -105,6 +105,7 @@ def find_model(name: str, root: Path, key: str = "model") -> ModelSource:
         require(run.model.exists(), f"Run {run.name} has not finished. Run its command again to resume it{latest}.")
         return ModelSource(run.model, run, None)
     folder = Path(name).expanduser()
+    require(not os.path.isfile(folder), f"{key}={name} is a file. Name a folder with config.json and safetensors.")  # noqa: PTH113
     if os.path.isdir(folder):  # noqa: PTH112 - pathlib raises for an overlong name
         require((folder / "config.json").exists(), f"{name} is not a model folder: it has no config.json.")
         return ModelSource(folder, _run_at(folder.absolute().parent) if folder.name == "model" else None, None)
