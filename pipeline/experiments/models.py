@@ -94,6 +94,7 @@ class ModelSource:
 
 def find_model(name: str, root: Path, key: str = "model") -> ModelSource:
     """Imports no torch, so a mistyped name is reported at once."""
+    require(os.path.expanduser(name)[:1] != "~", f"{key}={name} is not a run, nor in a known user's home.")  # noqa: PTH111
     base, step = re.fullmatch(r"(.*?)(?:@(\d+))?", name, re.DOTALL).groups()  # type: ignore[union-attr]
     run = _find_run(base, root)
     if run is not None:
