@@ -79,7 +79,12 @@ def read_config(folder: Path) -> ModelConfig:
         fields = json.loads((folder / "config.json").read_bytes())
         version = fields.get("gptpipe_format_version", FORMAT_VERSION)
         require(version <= FORMAT_VERSION, f"it has format version {version}. Upgrade gptpipe.")
-        return stock.config_from_json(fields)
+        config = stock.config_from_json(fields)
+        for name, kind in ModelConfig.__annotations__.items():
+            value = getattr(config, name)
+            fits = kind not in (int, float) or (isinstance(value, kind | int) and value >= (kind is int))
+            require(fits, f"config.json gives {value!r} as its {name}. Mend or restore it.")
+        return config
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
