@@ -113,10 +113,12 @@ def _reading(folder: Path) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UserError(f"Cannot load the model in {folder}: config.json lacks {error}.") from error
-    except json.JSONDecodeError as error:
-        raise UserError(f"Cannot load the model in {folder}: a JSON file in it is damaged ({error}).") from error
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        cause = f"a JSON file in it is damaged, or has a value of the wrong type ({error})"
+        raise UserError(f"Cannot load the model in {folder}: {cause}. Restore it.") from error
     except SafetensorError as error:
-        raise UserError(f"Cannot load the model in {folder}: its weights are damaged ({error}).") from error
+        cause = f"its weights are damaged ({error}). Copy them again; a git clone needs git lfs pull"
+        raise UserError(f"Cannot load the model in {folder}: {cause}.") from error
     except (UserError, FileNotFoundError) as error:
         raise UserError(f"Cannot load the model in {folder}: {error}") from error
 
