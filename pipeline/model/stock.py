@@ -48,6 +48,7 @@ FIXED_FIELDS = {
     "partial_rotary_factor": 1.0,
     "is_causal": True,
     "quantization_config": None,
+    "auto_map": None,  # the folder's own code, which may compute anything
 }
 
 
