@@ -40,11 +40,13 @@ def source_digest(file: Path) -> str:
 
 
 def provenance() -> dict[str, Any]:
+    from data_prep.redaction import redacted
+
     def git(*arguments: str) -> str | None:
         if not (PIPELINE.parent / ".git").exists() or not shutil.which("git"):
             return None
         done = subprocess.run(["git", *arguments], cwd=PIPELINE.parent, capture_output=True)
-        return done.stdout.decode(errors="replace") if done.returncode == 0 else None
+        return redacted(done.stdout.decode(errors="replace")) if done.returncode == 0 else None
 
     submitted = PIPELINE.parent / SUBMITTED
     installed = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in PACKAGES}
