@@ -2,6 +2,7 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,6 +47,20 @@ def test_mistyped_settings_are_named(folder):
         load(folder).generate("a", temprature=0)
     with pytest.raises(UserError, match="precision must be"):
         load(folder, precision="fp16")
+
+
+def test_arguments_of_the_wrong_type_are_named_and_numpys_numbers_are_numbers(folder):
+    model = load(folder)
+    for call in (model.generate, model.score, model.stream):
+        for wrong in (None, b"a", [1], "a\udcff"):
+            with pytest.raises(UserError, match=r"Expected text|not valid UTF-8"):
+                call(wrong)
+    with pytest.raises(UserError, match="batch_size must"):
+        model.complete(["a"], batch_size=-1)
+    with pytest.raises(UserError, match="stride must"):
+        model.score("a b", stride=1.5)
+    expected = model.generate("a", seed=1, temperature=0.5, max_new_tokens=4)
+    assert model.generate("a", seed=np.int64(1), temperature=np.float32(0.5), max_new_tokens=4, stop=None) == expected
 
 
 def test_it_imports_no_framework(folder):
