@@ -9,7 +9,6 @@ from typing import Any
 from data_prep.artifacts import digest_of
 from data_prep.files import write_json
 from pipeline.experiments.results import EVALUATION_VERSION
-from pipeline.experiments.results import HEADLINES as HEADLINES
 from pipeline.experiments.run import Run
 from pipeline.experiments.wandb_log import WandbConfig, WandbLog
 
