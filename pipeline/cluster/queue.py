@@ -1,5 +1,6 @@
 """Freeze the code, and hand the jobs to SLURM."""
 
+import os
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from pipeline.cluster.scripts import SOURCE
 from pipeline.experiments.identity import SUBMITTED, provenance
 
 PACKAGES = ("pipeline", "data_prep", "conf", "slurm")
+SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE")
 
 
 def freeze_code(code: Path) -> None:
@@ -21,6 +23,13 @@ def freeze_code(code: Path) -> None:
             shutil.copytree(SOURCE / package, code / package, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(code / "pipeline" / "__main__.py", code)
     write_json(code / SUBMITTED, {key: value for key, value in provenance().items() if key != "packages"})
+
+
+def _own_environment() -> dict[str, str]:
+    """Jobs inherit it, and their srun would take an interactive allocation's memory, GPUs and cores for options."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return dict(os.environ)
+    return {key: value for key, value in os.environ.items() if not key.startswith("SLURM_") or key in SITE_VARIABLES}
 
 
 def queue(jobs: Sequence[Job], folder: Path) -> dict[Job, str]:
@@ -33,7 +42,8 @@ def queue(jobs: Sequence[Job], folder: Path) -> dict[Job, str]:
                 # What a part leaves undone is made up for, and a diverged run is one of a sweep's answers.
                 kind = "afterany" if job.after.parts > 1 or job.also_after else "afterok"
                 command.append("--dependency=" + ",".join(f"{kind}:{ids[each]}" for each in job.waits_for))
-            done = subprocess.run([*command, job.file(folder, "sbatch")], capture_output=True, text=True)
+            command.append(str(job.file(folder, "sbatch")))
+            done = subprocess.run(command, capture_output=True, text=True, env=_own_environment())
             if done.returncode:
                 reason = " ".join(done.stderr.replace("sbatch: error: ", "").split())
                 raise UserError(
