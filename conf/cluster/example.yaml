@@ -8,5 +8,6 @@ time: "24:00:00"
 gpus_per_node: 8
 gpu: H100
 cpus_per_task: 12
+memory: 256G
 setup:
   - module load cuda

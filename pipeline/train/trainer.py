@@ -40,6 +40,8 @@ def make_trainer(group: Group, sharded: bool, callback: Callback) -> Trainer:
         strategy = DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False, init_sync=False)
         # Given a device, Lightning builds DDP on a stream of its own, where every gradient is then added up.
         strategy.determine_ddp_device_ids = lambda: None  # type: ignore[method-assign]
+    # Lightning would end by copying the model to the host on every rank, beside the last checkpoint's copy.
+    strategy.teardown = lambda: None  # type: ignore[method-assign]
     trainer = Trainer(
         accelerator=group.device.type,
         devices=group.local_size,

@@ -3,11 +3,15 @@
 import math
 import os
 import shutil
+import sysconfig
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
+from pipeline.console import say
+from pipeline.exits import USER_ERROR
 from pipeline.hardware import HardwareConfig, pick_dtype
 from pipeline.ranks.group import Group
 from pipeline.train.config import StepsConfig
@@ -18,6 +22,7 @@ USABLE_MEMORY = 0.8  # the rest is for fragmentation, communication buffers and 
 REPLICATED_MEMORY = 0.45  # state beyond this share leaves DDP too little for a fast micro-batch
 PASS_TOKENS = {"cuda": 2**17, "cpu": 2**11}  # larger passes are no faster
 COMPILE_FLOPS = {"cuda": 2e16, "cpu": 1e14}  # shorter runs end sooner uncompiled
+COMPILE_NEEDS = {"cuda": "Triton, gcc", "cpu": "g++"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,12 @@ def tune(cost: Cost, schedule: Schedule, train: StepsConfig, hardware: HardwareC
     dtype = pick_dtype(hardware.precision, device)
     dtype = dtype if all(group.gather(dtype == torch.bfloat16)) else torch.float32
     machine = Machine(device.type, group.size, group.local_size, memory, dtype, all(group.gather(can_compile(device))))
+    if not machine.can_compile and choose(cost, schedule, train, hardware, replace(machine, can_compile=True)).compiled:
+        cause = f"torch.compile needs {COMPILE_NEEDS[device.type]} and Python's headers (python3-dev) on every node"
+        if hardware.compile is True:
+            raise group.end(f"error: {cause}. Install them, or set hardware.compile=false.", USER_ERROR)
+        if group.is_lead:
+            say(f"warning: {cause}. This run is slower without them.")
     return choose(cost, schedule, train, hardware, machine)
 
 
@@ -77,10 +88,7 @@ def device_memory(device: torch.device, sharers: int) -> int:
 
 
 def can_compile(device: torch.device) -> bool:
-    """Inductor needs a C++ compiler for the CPU; for a GPU, Triton needs a C compiler and Python's headers."""
-    import sysconfig
-
-    has_headers = os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))  # noqa: PTH110, PTH118
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     if device.type == "cpu":
         return has_headers and shutil.which(os.environ.get("CXX", "g++")) is not None
     from torch.utils._triton import has_triton

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from data_prep.errors import UserError
 from data_prep.shards import ShardSet
 from data_prep.tokenizer import Tokenizer
+from pipeline.exits import Ended
 from pipeline.experiments.run import Run
 from pipeline.model.folder import read_model
 from pipeline.train import objectives
+from pipeline.train.tuning import COMPILE_FLOPS
 from tests.helpers import assert_same_weights, metrics, pretrain, write_corpus
 
 OPTIONS = [
@@ -89,3 +91,12 @@ def test_running_out_of_memory_names_the_mend(shards, tmp_path, monkeypatch):
     monkeypatch.setattr(objectives, "next_token_loss", exhausted)
     with pytest.raises(UserError, match=r"train\.micro_batch=8"):
         pretrain(tmp_path, shards)
+
+
+def test_a_missing_compiler_is_named(shards, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "absent")
+    with pytest.raises(Ended, match=r"needs g\+\+"):
+        pretrain(tmp_path, shards, "hardware.compile=true")
+    monkeypatch.setitem(COMPILE_FLOPS, "cpu", 0)
+    assert pretrain(tmp_path, shards)["steps"] == 12
+    assert "warning: torch.compile needs g++" in capsys.readouterr().err
