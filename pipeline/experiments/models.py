@@ -46,7 +46,8 @@ class ModelSource:
         """Every id that ends a generated text."""
         file = self.tokenizer_folder / "generation_config.json"
         fields = read_json(file) if file.exists() else {}
-        named = fields.get("eos_token_id") if isinstance(fields, dict) else ""
+        require(isinstance(fields, dict), f"{file} does not hold a JSON object. Mend or restore it.")
+        named = fields.get("eos_token_id")
         ids = [] if named is None else named if isinstance(named, list) else [named]
         require(all(isinstance(each, int) for each in ids), f"{file} must give eos_token_id as ids. Mend it.")
         return {tokenizer.end_id, *(each for each in ids if 0 <= each < tokenizer.vocab_size)}
