@@ -47,7 +47,8 @@ def load_tasks(tasks: Mapping[str, Rows | None], shots: int | None) -> Any:
         loaded = manager.load([*own, *(name for name, rows in tasks.items() if rows is None)])
     except Exception as error:  # datasets and the Hub raise many kinds
         cause = " ".join(str(error).split())[:200]
-        raise UserError(f"Cannot load the tasks ({cause}). lm-eval's own tasks need the Hub for their data.") from error
+        mend = "lm-eval's own tasks need the Hub for their data" if named else "Check the YAML file and its data"
+        raise UserError(f"Cannot load the tasks ({cause}). {mend}.") from error
     for task in loaded["tasks"].values():
         default = task.get_config("num_fewshot")  # 0 marks a task that takes no examples
         task.set_config("num_fewshot", default or 0 if shots is None or default == 0 else shots)

@@ -24,7 +24,10 @@ def schema_grammar(file_or_json: str) -> str:
     name, schema = read_schema(file_or_json)
 
     def compiled() -> str:
-        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=COMPACT)  # type: ignore[arg-type]
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=COMPACT)  # type: ignore[arg-type]
+        except ValueError as error:  # Python reads more than JSON allows
+            raise UserError(f"{name} holds NaN or Infinity, or is nested too deeply ({error}). Mend it.") from error
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=BRIEF_ERRORS)
         if failed:
             raise UserError(

@@ -62,6 +62,7 @@ def edit(name, **fields):
         ("generate model=m/model.safetensors", "is a file"),
         ("generate model=m repetition_penalty=1e-50", "out of range"),
         ("generate model=m beams=2 length_penalty=1e4", "length_penalty must"),
+        ('generate model=m schema={"const":NaN}', "holds NaN"),
         ("evaluate model=m tasks=", "tasks is empty"),
         ("export model=m out=m/config.json/a.gguf", "Choose a writable place"),
     ],
