@@ -84,7 +84,8 @@ def test_llama_cpp_gives_our_ids(name, tmp_path):
 @pytest.mark.parametrize(
     "shape",
     [SHAPES["gpt2"], SHAPES["gpt2"] | {"tied_head": False}, SHAPES["llama"], SHAPES["modern"],
-     SHAPES["llama"] | {"bias": True, "tied_head": True, "head_size": 16}, {"head_size": 16, "tied_head": True}],
+     SHAPES["llama"] | {"bias": True, "tied_head": True, "head_size": 16}, {"head_size": 16, "tied_head": True},
+     SHAPES["llama"] | {"qkv_bias": True}],
 )  # fmt: skip
 def test_llama_cpp_writes_our_greedy_text(shape, tmp_path):
     folder = model_folder(tmp_path, context=256, **shape)
