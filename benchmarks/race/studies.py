@@ -8,7 +8,7 @@ from benchmarks.race.trials import OURS, Runner, Trial
 from pipeline.model.config import Extras
 
 RATES = ("lr", "embedding_lr", "head_lr", "gain_lr")
-FACTORS = (1, 0.6, 1.6, 2.5)
+FACTORS = (1, 0.6, 1.6)
 
 
 def widths(setting: Setting, *factors: float) -> list[Setting]:

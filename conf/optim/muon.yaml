@@ -1,5 +1,5 @@
 defaults: [base, _self_]
 
 name: muon
-lr: ${by_width:0.02,-0.35,${size.width}}
+lr: ${by_width:0.025,-0.45,${size.width}}
 weight_decay: 0.05
