@@ -13,6 +13,7 @@ from typing import Any, Literal
 from data_prep.artifacts import digest_of
 from data_prep.errors import UserError, require
 from data_prep.files import read_json, writing_to
+from data_prep.redaction import redacted
 from pipeline.config import flatten
 from pipeline.console import say
 from pipeline.experiments.run import Run
@@ -40,8 +41,6 @@ def source_digest(file: Path) -> str:
 
 
 def provenance() -> dict[str, Any]:
-    from data_prep.redaction import redacted
-
     def git(*arguments: str) -> str | None:
         if not (PIPELINE.parent / ".git").exists() or not shutil.which("git"):
             return None

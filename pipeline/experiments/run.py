@@ -31,6 +31,15 @@ def check_name(name: str) -> None:
     )
 
 
+class _Record(dict[str, Any]):
+    def __init__(self, fields: dict[str, Any], file: Path) -> None:
+        super().__init__(fields)
+        self.file = file
+
+    def __missing__(self, key: str) -> Any:
+        raise UserError(f"{self.file} lacks its field {key}. Restore it.")
+
+
 @dataclass(frozen=True)
 class Run:
     root: Path
@@ -73,7 +82,7 @@ class Run:
         if not isinstance(version, int):
             raise UserError(f"{self.path / 'run.json'} is not a run's record. Restore it.")
         require(version <= FORMAT_VERSION, f"Run {self.name} has format version {version}. Upgrade gptpipe.")
-        return record
+        return _Record(record, self.path / "run.json")
 
     def update(self, **fields: Any) -> None:
         """Only the holder of the lock may call this."""

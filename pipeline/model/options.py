@@ -7,6 +7,8 @@ from data_prep.errors import require
 
 from .config import Activation, Extras, ModelConfig, NormKind, Positions
 
+LIMITS = {"layers": 1024, "width": 65536}  # far past any real model; even to describe a larger one takes long
+
 
 @dataclass(frozen=True)
 class ArchConfig:
@@ -43,6 +45,8 @@ class SizeConfig:
         for key in ("layers", "width", "heads", "kv_heads", "mlp_width", "tokens"):
             value = getattr(self, key)
             require(value == "auto" or value > 0, f"size.{key} must be positive, not {value}.")
+        for key, most in LIMITS.items():
+            require(getattr(self, key) <= most, f"size.{key} can be at most {most:,}, not {getattr(self, key):,}.")
 
 
 def model_config(arch: ArchConfig, size: SizeConfig, vocab_size: int, context: int) -> ModelConfig:

@@ -53,6 +53,7 @@ def edit(name, **fields):
         ("prepare tokenizer.vocab_size=1e9", "at most"),
         ("plan size=1B", "Did you mean 1b?"),
         ("plan size.layers=1e30", "too large"),
+        ("plan size.width=1e9", "at most 65,536"),
         ("plan -m size=glob(*)", "cannot be swept"),
         ("plan --cfg hydra", "invalid choice"),
         ("pretrain size.width=65536 size.layers=64", "Choose a smaller size="),
@@ -198,3 +199,9 @@ def test_the_recorded_diff_holds_no_key(tmp_path, monkeypatch):
 )
 def test_ordinary_text_is_not_taken_for_a_secret(text):
     assert redacted(text) == text
+
+
+def test_a_field_missing_from_a_run_s_record_is_named(refusal):
+    shutil.copytree("m", "runs/r/model")
+    Path("runs/r/run.json").write_text('{"format_version": 1}')
+    assert "run.json lacks its field" in refusal("evaluate", "model=r")
