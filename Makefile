@@ -12,10 +12,18 @@ unexport ARGS
 WORDS = $(value ARGS)
 STAGES ?= prepare,pretrain,evaluate
 
-.PHONY: pretrain submit test lint bench setup
+.PHONY: pretrain all submit test lint bench setup
 
 pretrain: $(RUNTIME)
 	@$(PYTHON) -m pipeline pretrain $(WORDS)
+
+# Each stage starts from the one before. ARGS goes to all of them, so it suits root=, hardware.* and wandb.*.
+all: $(RUNTIME)
+	@$(PYTHON) -m pipeline pretrain name=python $(WORDS)
+	@$(PYTHON) -m pipeline evaluate model=python $(WORDS)
+	@$(PYTHON) -m pipeline finetune model=python name=python-finetune train.tokens=2e5 $(WORDS)
+	@$(PYTHON) -m pipeline instruct model=python-finetune name=python-instruct lora.rank=0 optim.lr=2e-3 $(WORDS)
+	@$(PYTHON) -m pipeline prefer model=python-instruct name=python-prefer $(WORDS)
 
 submit: $(RUNTIME)
 	@$(PYTHON) -m pipeline submit $(STAGES) $(WORDS)

@@ -17,7 +17,7 @@ from pipeline.exits import Ended
 from pipeline.experiments.models import find_model
 from pipeline.experiments.run import Run
 from pipeline.tune import preference
-from tests.helpers import assert_same_weights, metrics, pretrain, run_stage, weights
+from tests.helpers import assert_same_weights, metrics, pretrain, run_stage, stage_config, weights
 from tests.tune.support import assert_same_run, base_folder, reinforce_words, rows, tune, tuning_words, write_rows
 
 LN_2 = pytest.approx(math.log(2), abs=1e-5)
@@ -202,3 +202,21 @@ def test_a_compiled_run_with_fixed_shapes_learns_the_same(base, examples, tmp_pa
     assert_same_run(tmp_path, plain, compiled)
     assert not counters["graph_break"]
     assert 0 < counters["stats"]["unique_graphs"] <= 10 < plain["steps"]
+
+
+def test_make_all_starts_each_stage_from_the_one_before():
+    make = ["make", "--dry-run", "--no-print-directory", "all", "PYTHON=python", "ARGS=root=elsewhere"]
+    lines = subprocess.check_output(make, cwd=Path(__file__).parents[2], text=True).splitlines()
+    first, scoring, *tuned = (stage_config(*line.split()[3:]) for line in lines)
+    assert [line.split()[3] for line in lines] == ["pretrain", "evaluate", "finetune", "instruct", "prefer"]
+    assert [each.model for each in (scoring, *tuned)] == [each.name for each in (first, first, *tuned[:-1])]
+    assert {each.root for each in (first, scoring, *tuned)} == {Path("elsewhere")}
+
+
+def test_the_built_in_examples_serve_every_stage(tmp_path):
+    base = base_folder(tmp_path / "base", context=512)
+    words = ("data.python_bytes=2e6", "data.max_examples=6")
+    for stage in ("instruct", "prefer"):
+        result = tune(stage, tmp_path, base, "builtin:python", *words, "samples=1")
+        assert (result["examples"], result["val_examples"]) == (5, 1)
+        assert result["samples"][0]["prompt"].startswith("Write a Python function: ")
