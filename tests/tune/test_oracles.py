@@ -73,6 +73,27 @@ def test_the_dpo_loss_is_trl_s(shape, eight, tmp_path):
     assert result["val_accuracy"] == np.mean(trainer._metrics["eval"]["rewards/accuracies"])
 
 
+@pytest.mark.parametrize(("stage", "kind"), [("instruct", "SFT"), ("prefer", "DPO")])
+def test_three_steps_of_lora_from_the_same_adapters_are_trl_s(stage, kind, base, eight, tmp_path):
+    start = tune(stage, tmp_path, base, *eight, *ONE_BATCH, "optim.lr=0")
+    ours = metrics(tmp_path, tune(stage, tmp_path, base, *eight, *ONE_BATCH, "optim.lr=0.002")["name"])
+    replies = ["completion"] if stage == "instruct" else ["chosen", "rejected"]
+    data = [
+        {"prompt": said("user", r["prompt"])} | {key: said("assistant", r[key]) for key in replies} for r in rows(8)
+    ]
+    settings = {"learning_rate": 0.002, "max_steps": 3, "max_grad_norm": 0, "logging_steps": 1, "save_strategy": "no"}
+    trainer = getattr(trl, f"{kind}Trainer")(
+        peft.PeftModel.from_pretrained(loaded(base), start["adapter"], is_trainable=True),
+        args=getattr(trl, f"{kind}Config")(tmp_path / "trl", **settings, **QUIET),
+        train_dataset=Dataset.from_list(data),
+        processing_class=AutoTokenizer.from_pretrained(start["model"]),
+    )
+    trainer.train()
+    theirs = [row["loss"] for row in trainer.state.log_history[:3]]
+    assert [row["loss"] for row in ours] == pytest.approx(theirs, rel=1e-3)
+    assert theirs[2] < theirs[0] - 0.05
+
+
 @pytest.mark.parametrize(
     ("shape", "changes", "words"),
     [
