@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument("--batch-tokens", type=int, default=1024)
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--peers", nargs="*", help="which of TRL's settings; default: all")
+    parser.add_argument("--checkpointing", action="store_true", help="ours with activation checkpointing")
     parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
     stage, rows = options.stage, shared_rows(options.stage, options.rows, options.longest)
@@ -85,7 +86,7 @@ def main() -> None:
             Path(folder, f"{name}.json").write_text(json.dumps(part))
         template = find_model(model, Path(folder)).tokenizer().chat_template or PLAIN_TEMPLATE
         setting = {"stage": stage, "model": model, "folder": folder, "template": template}
-        setting |= {"precision": options.precision, "batch_tokens": options.batch_tokens}
+        setting |= {key: getattr(options, key) for key in ("precision", "batch_tokens", "checkpointing")}
         for _ in range(options.repeats):
             ours = measure("gptpipe", setting)
             for name in PEERS[stage] if options.peers is None else options.peers:

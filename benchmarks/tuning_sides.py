@@ -73,6 +73,7 @@ def ours(setting: dict[str, Any], watch: Stopwatch) -> dict[str, Any]:
     words = [f"model={setting['model']}", f"data.source={folder}/train.json", f"data.validation={folder}/val.json"]
     words += [f"hardware.precision={setting['precision']}", "hardware.devices=1", "train.val_steps=1e9"]
     words += ["samples=0", "wandb.mode=disabled", f"root={(root := tempfile.mkdtemp(dir=folder))}"]
+    words += ["hardware.activation_checkpointing=true"] * setting["checkpointing"]
     if stage == "reinforce":
         words += [f"rollout.prompts={PROMPTS}", f"rollout.replies={REPLIES}", f"rollout.max_new_tokens={NEW_TOKENS}"]
         words += [f"kl={KL}", f"reward_function={__file__}:brevity"]
