@@ -20,7 +20,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.model.gpt import GPT
-from pipeline.train.cost import Cost, Memory, Tuning
+from pipeline.train.cost import Cost, Execution, Memory
 from pipeline.train.objectives import next_token_loss
 from pipeline.train.optimizer import Optimizer
 from pipeline.train.parallel import build_model, local
@@ -62,7 +62,7 @@ def memory_of(ranks: int, *words: str) -> Memory:
     return Memory(cost, make_schedule(config.train, config.optim, config.budget), ranks, on_gpu=False)
 
 
-def rehearse(memory: Memory, tuning: Tuning) -> Rehearsal:
+def rehearse(memory: Memory, execution: Execution) -> Rehearsal:
     """One step of rank 0, with the model, sharding and optimizer that training uses."""
     group: Any = SimpleNamespace(size=memory.ranks, device=torch.device("cpu"))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=memory.ranks)
@@ -74,14 +74,14 @@ def rehearse(memory: Memory, tuning: Tuning) -> Rehearsal:
                 patch.multiple("pipeline.train.parallel", empty_model=GPT, init_device_mesh=real_mesh),
                 patch.object(GPT, "to_empty", lambda model, device: model),
             ):
-                model, sharers = build_model(memory.cost.config, tuning, group)
-            optimizer = Optimizer(model, memory.schedule, sharers, tuning.dtype, compiled=False)
+                model, sharers = build_model(memory.cost.config, execution, group)
+            optimizer = Optimizer(model, memory.schedule, sharers, execution.dtype, compiled=False)
             weights = [local(weight) for weight in model.parameters()]
-            tokens = torch.zeros(tuning.micro_batch, memory.schedule.context, dtype=torch.int64)
+            tokens = torch.zeros(execution.micro_batch, memory.schedule.context, dtype=torch.int64)
             tracker, traffic = MemTracker(), Traffic()
             tracker.track_external(*weights, *(rows for _, rows in optimizer.pieces().values()))
             with tracker, traffic:
-                for left in reversed(range(memory.passes(tuning))):
+                for left in reversed(range(memory.passes(execution))):
                     if isinstance(model, FSDPModule):
                         model.set_requires_all_reduce(not left)
                     next_token_loss(model, tokens, tokens).backward()
@@ -97,9 +97,9 @@ def main() -> None:
     memory = memory_of(64, "size=7b", f"train.batch_tokens={64 * 2 * 4096}")
     print("| shards | memory, GiB: planned | rehearsed | sent, GiB: planned | rehearsed |\n|---|---|---|---|---|")
     for shards in (64, 8):
-        tuning = Tuning(torch.bfloat16, shards, compiled=False, recompute=False, micro_batch=1)
-        step = rehearse(memory, tuning)
-        sizes = (memory.peak(tuning), step.peak_bytes, sum(memory.traffic(tuning)), sum(step.sent.values()))
+        execution = Execution(torch.bfloat16, shards, compiled=False, recompute=False, micro_batch=1)
+        step = rehearse(memory, execution)
+        sizes = (memory.peak(execution), step.peak_bytes, sum(memory.traffic(execution)), sum(step.sent.values()))
         print(f"| {shards} | " + " | ".join(f"{size / 2**30:.2f}" for size in sizes) + " |", flush=True)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from pipeline.ranks.group import Group
 from pipeline.ranks.launch import on_every_rank
-from pipeline.train.cost import Tuning
+from pipeline.train.cost import Execution
 from pipeline.train.optimizer import Optimizer
 from pipeline.train.parallel import build_model, initialize, weight_pieces
 from pipeline.train.saver import Saver
@@ -23,10 +23,12 @@ SAVES = 4
 
 
 def measure(group: Group) -> None:
-    tuning = Tuning(torch.float32, shards=1, compiled=False, recompute=False, micro_batch=1)
-    model, sharers = build_model(CONFIG.model(CONFIG.tokenizer.vocab_size), tuning, group)
+    execution = Execution(torch.float32, shards=1, compiled=False, recompute=False, micro_batch=1)
+    model, sharers = build_model(CONFIG.model(CONFIG.tokenizer.vocab_size), execution, group)
     initialize(model, CONFIG.seed)
-    optimizer = Optimizer(model, make_schedule(CONFIG.train, CONFIG.optim, CONFIG.budget), sharers, tuning.dtype, False)
+    optimizer = Optimizer(
+        model, make_schedule(CONFIG.train, CONFIG.optim, CONFIG.budget), sharers, execution.dtype, False
+    )
     pieces = {**weight_pieces(model), **optimizer.pieces()}
     interval = 60 * CONFIG.train.checkpoint_minutes
     print(f"{sum(rows.nbytes for _, rows in pieces.values()) / 2**30:.2f} GiB on {group.device}, every {interval:g} s")

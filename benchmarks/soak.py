@@ -20,7 +20,9 @@ from tests.helpers import GPTPIPE, metrics, pretrain, small_run, wait_for, write
 
 LAYOUTS = ((1, "ddp"), (1, "ddp"), (2, "ddp"), (2, "fsdp"), (3, "fsdp"))
 STEPS_PER_KILL = 12
-TOLERANCE = 1e-3  # rank counts round differently
+TOLERANCE = 1e-5  # rank counts round differently
+# At the default rates this toy model is chaotic: another micro-batch alone moves a step's loss by 5%, hiding any fault.
+RATES = ("optim.lr=0.001", "optim.embedding_lr=0.01", "optim.head_lr=0.001", "optim.gain_lr=0.001")
 
 
 def kill_once(words: list[str], run: Run, inside_save: bool, rng: random.Random) -> str:
@@ -55,7 +57,7 @@ def main(kills: int) -> None:
         keys = [
             f"train.tokens={256 * steps}",
             "train.val_steps=20",
-            "optim.lr=0.005",
+            *RATES,
             "wandb.mode=disabled",
             "json=true",
         ]
@@ -70,7 +72,7 @@ def main(kills: int) -> None:
         print(f"{kills} kills ({dict(places)}); each of {steps} steps is logged once")
         print(f"validation loss {soaked['val_loss']:.6f}, undisturbed {whole['val_loss']:.6f}")
         print(f"largest relative difference in a step's loss: {drift:.1e}")
-        assert abs(soaked["val_loss"] / whole["val_loss"] - 1) < TOLERANCE
+        assert max(drift, abs(soaked["val_loss"] / whole["val_loss"] - 1)) < TOLERANCE
 
 
 if __name__ == "__main__":

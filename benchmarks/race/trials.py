@@ -26,9 +26,9 @@ from pipeline.experiments.identity import code_digests
 from pipeline.hardware import pick_dtype
 from pipeline.model.config import ModelConfig
 from pipeline.model.folder import empty_model
+from pipeline.train.automatic import peak_flops
 from pipeline.train.cost import Cost
 from pipeline.train.pretraining import PretrainConfig
-from pipeline.train.tuning import peak_flops
 
 OURS = "gptpipe"
 

@@ -31,7 +31,8 @@ def _find_header(head: list[str], fields: tuple[str, ...]) -> tuple[str, int]:
             filled = sum(bool(name.strip()) for name in names)
             if filled and (not fields or any(match_name(names, field) is not None for field in fields)):
                 widths = Counter(len(row) for row in _rows(head[number + 1 :], delimiter) if any(row))
-                fits = not widths or widths.most_common(1)[0][0] == len(names)
+                # A last line has no rows to match: it is the header only if it names a field or stands alone.
+                fits = widths.most_common(1)[0][0] == len(names) if widths else bool(fields) or number == 0
                 candidates.append(((fits and filled > 1, -number, len(names)), delimiter, number))
     if not candidates:
         return "", 0

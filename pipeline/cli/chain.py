@@ -47,14 +47,18 @@ def read_submission(words: Sequence[str], config_dirs: Sequence[Path], multirun:
     jobs: dict[tuple[Job | None, str], Job] = {}  # the points of a sweep share the jobs that they have in common
     ends: list[Job | None] = []
     for point in points:
-        last = trained = None
+        _check_data(point, types)
+        last = trained = judge = None
         for stage in stages[: len(stages) - len(gathering)]:
             so_far = stages[: stages.index(stage) + 1]
             typed = [[word for each in so_far for word in other[each]] for other in (point, *points)]
             suffix = name_suffix(list(dict.fromkeys(typed[0])), typed)
-            job = _job(stage, point[stage], suffix, config.root, config_dirs, last, trained)
+            job = _job(stage, point[stage], suffix, config.root, config_dirs, last, trained, judge)
             last = jobs.setdefault((last, _work_of(job)), job)
-            trained = last if "name" in types[stage] and (stage == "pretrain" or not _pretrains(stage)) else trained
+            if stage == "reward":  # it writes no text, so later stages go on from the model before it
+                judge = last
+            elif "name" in types[stage] and (stage == "pretrain" or not _pretrains(stage)):
+                trained = last
         ends += [last] * (last not in ends)
     for stage in gathering:
         group = trained and trained.config.wandb.group
@@ -125,6 +129,17 @@ def _route(words: Sequence[str], types: dict[str, dict[str, Any]]) -> dict[str, 
     return {stage: general[stage] + special[stage] for stage in types}
 
 
+def _check_data(point: dict[str, list[str]], types: dict[str, dict[str, Any]]) -> None:
+    """The built-in examples would quietly spoil a model that the other stages train on the user's data."""
+    training = [stage for stage in point if "name" in types[stage]]
+    bare = [stage for stage in training if not any(word.startswith(("data=", "data.source=")) for word in point[stage])]
+    for stage in bare if bare != training else ():
+        require(
+            "lora.rank" not in types[stage] or any(word.startswith("experiment=") for word in point[stage]),
+            f"{stage} has no data, since a key goes to the first stage that takes it. Add {stage}.data.source=PATH.",
+        )
+
+
 def _job(
     stage: str,
     words: list[str],
@@ -133,6 +148,7 @@ def _job(
     config_dirs: Sequence[Path],
     after: Job | None,
     trained: Job | None,
+    judge: Job | None = None,
 ) -> Job:
     kind, typed = load_stage(stage).Config, dict(map(split_word, words))
     keys = key_types(kind)
@@ -142,10 +158,14 @@ def _job(
         implied.append(f"model={trained.config.name or trained.stage}")  # stands in until that job leaves its result
         if "name" in keys and "name" not in typed and trained.config.name:
             implied.append(f"name={trained.config.name}-{stage}")
+    elif judge is not None and "model" in keys and "model" not in typed:
+        implied.append(f'model="{judge.config.model}"')
+    if judged := judge is not None and "reward_model" in keys and "reward_model" not in typed:
+        implied.append("reward_model=reward")  # stands in too
     values = compose(stage, [*implied, *words], config_dirs)
     if values.get("name"):
         values["name"] += suffix
-    return Job(stage, words, convert(kind, values), after, trained if inherits else None)
+    return Job(stage, words, convert(kind, values), after, trained if inherits else None, judge if judged else None)
 
 
 def _work_of(job: Job) -> str:

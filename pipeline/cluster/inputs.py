@@ -50,7 +50,7 @@ def fetched(job: Job, offline: bool) -> Any:
             return config
     if getattr(config, "model", None) and job.model_from is None:
         find_model(config.model, config.root)
-    if getattr(config, "reward_model", None) and not getattr(job, "reward_from", None):
+    if getattr(config, "reward_model", None) and job.reward_from is None:
         find_model(config.reward_model, config.root, "reward_model")
     if getattr(config, "reward_function", None):
         RewardFunction.find(config.reward_function)

@@ -19,6 +19,7 @@ class Job:
     config: Any
     after: "Job | None"
     model_from: "Job | None"  # a run's derived name is known only once its data is prepared
+    reward_from: "Job | None" = None
     parts: int = 1  # above 1: a SLURM array
     label: str = ""  # names its files
     also_after: "list[Job]" = field(default_factory=list)  # the other runs of a sweep, for a stage that takes them all
@@ -35,6 +36,7 @@ class Job:
             "format_version": FORMAT_VERSION,
             "values": plain(self.config),
             "model_from": self.model_from and self.model_from.file(folder, "result.json").name,
+            "reward_from": self.reward_from and self.reward_from.file(folder, "result.json").name,
             "result": self.file(folder, "result.json").name,
         }
         write_json(self.file(folder, "config.json"), frozen)
@@ -62,6 +64,7 @@ def thaw(file: Path) -> tuple[dict[str, Any], Callable[[Any], None]]:
         f"{file} is not a job's config of format version {FORMAT_VERSION}. Submit the job again.",
     )
     values = frozen["values"]
-    if frozen["model_from"]:
-        values["model"] = read_json(file.with_name(frozen["model_from"]))["model"]
+    for key, earlier in (("model", frozen["model_from"]), ("reward_model", frozen["reward_from"])):
+        if earlier:
+            values[key] = read_json(file.with_name(earlier))["model"]
     return values, lambda result: write_json(file.with_name(frozen["result"]), plain(result))

@@ -11,10 +11,10 @@ from data_prep.tokenizer import Tokenizer
 from pipeline.console import short, table
 from pipeline.hardware import HardwareConfig, gpu_count, pick_device, pick_dtype
 from pipeline.ranks.launch import given_place
-from pipeline.train.cost import GPUS, Cost, Memory, Tuning, listed_gpu
+from pipeline.train.automatic import Machine, can_compile, choose, device_memory, peak_flops
+from pipeline.train.cost import GPUS, Cost, Execution, Memory, listed_gpu
 from pipeline.train.pretraining import PretrainConfig
 from pipeline.train.schedule import make_schedule
-from pipeline.train.tuning import Machine, can_compile, choose, device_memory, peak_flops
 
 ASSUMED_GPU = "H100"
 FP32_SLOWDOWN = 15  # a GPU without its tensor cores
@@ -31,16 +31,16 @@ def make_plan(config: PretrainConfig, gpu: str | None, mfu: float) -> dict[str, 
     checkpoint = cost.checkpoint_bytes(config.optim.name == "muon")
 
     def under(strategy: Any) -> dict[str, Any]:
-        tuning = choose(cost, schedule, config.train, replace(config.hardware, strategy=strategy), machine)
-        within, between = memory.traffic(tuning)
+        execution = choose(cost, schedule, config.train, replace(config.hardware, strategy=strategy), machine)
+        within, between = memory.traffic(execution)
         return {
-            "strategy": _strategy(tuning, machine),
-            "memory_bytes": memory.peak(tuning) if memory.on_gpu else _process(memory, tuning, checkpoint),
-            "tensor_bytes": memory.peak(tuning),
-            "micro_batch": tuning.micro_batch,
-            "passes": memory.passes(tuning),
-            "activation_checkpointing": tuning.recompute,
-            "compiled": tuning.compiled,
+            "strategy": _strategy(execution, machine),
+            "memory_bytes": memory.peak(execution) if memory.on_gpu else _process(memory, execution, checkpoint),
+            "tensor_bytes": memory.peak(execution),
+            "micro_batch": execution.micro_batch,
+            "passes": memory.passes(execution),
+            "activation_checkpointing": execution.recompute,
+            "compiled": execution.compiled,
             "traffic_bytes": within + between,
         }
 
@@ -101,13 +101,13 @@ def _machine(hardware: HardwareConfig, gpu: str | None) -> tuple[str, Machine, f
     return listed.name, Machine("cuda", nodes * local, local, listed.memory, dtype, True), listed.flops / slowdown
 
 
-def _strategy(tuning: Tuning, machine: Machine) -> str:
-    return "ddp" if tuning.shards == 1 else "fsdp" if tuning.shards == machine.ranks else "hsdp"
+def _strategy(execution: Execution, machine: Machine) -> str:
+    return "ddp" if execution.shards == 1 else "fsdp" if execution.shards == machine.ranks else "hsdp"
 
 
-def _process(memory: Memory, tuning: Tuning, checkpoint: int) -> int:
+def _process(memory: Memory, execution: Execution, checkpoint: int) -> int:
     """The copy that a background save is written from lies in the same memory."""
-    return PROCESS_BYTES + round(HEAP_FACTOR * memory.peak(tuning)) + checkpoint // memory.ranks
+    return PROCESS_BYTES + round(HEAP_FACTOR * memory.peak(execution)) + checkpoint // memory.ranks
 
 
 def describe(plan: dict[str, Any]) -> str:

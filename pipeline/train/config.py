@@ -60,6 +60,7 @@ class OptimConfig:
     embedding_lr: float
     head_lr: float
     gain_lr: float
+    share_lr: float
     weight_decay: float
     betas: tuple[float, ...]
     momentum: float
@@ -70,7 +71,7 @@ class OptimConfig:
     final_fraction: float
 
     def __post_init__(self) -> None:
-        for key in ("lr", "embedding_lr", "head_lr", "gain_lr", "weight_decay", "warmup_steps"):
+        for key in ("lr", "embedding_lr", "head_lr", "gain_lr", "share_lr", "weight_decay", "warmup_steps"):
             require(getattr(self, key) >= 0, f"optim.{key} cannot be negative.")
         for key in ("decay_fraction", "final_fraction"):
             require(0 <= getattr(self, key) <= 1, f"optim.{key} must be from 0 to 1, not {getattr(self, key)}.")

@@ -38,7 +38,7 @@ def listed_gpu(name: str) -> Gpu | None:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Execution:
     dtype: torch.dtype
     shards: int  # the ranks that one copy of the model is split over
     compiled: bool
@@ -101,8 +101,8 @@ class Memory:
     ranks: int
     on_gpu: bool
 
-    def passes(self, tuning: Tuning) -> int:
-        return math.ceil(self.schedule.rows / (self.ranks * tuning.micro_batch))
+    def passes(self, execution: Execution) -> int:
+        return math.ceil(self.schedule.rows / (self.ranks * execution.micro_batch))
 
     def state(self, shards: int, dtype: torch.dtype = torch.float32) -> int:
         """Weights, gradients and optimizer state: all fp32, but frozen weights in `dtype`."""
@@ -112,15 +112,15 @@ class Memory:
         in_adam = cost.parameters - self._muon * cost.matrix_parameters
         return 4 * (2 * (cost.parameters + in_adam) // shards + sum(self._muon_stacks(shards)))
 
-    def peak(self, tuning: Tuning) -> int:
+    def peak(self, execution: Execution) -> int:
         """The most that tensors take, at whichever moment of a step is the fullest."""
-        cost, size, sharded = self.cost, tuning.dtype.itemsize, tuning.shards > 1
+        cost, size, sharded = self.cost, execution.dtype.itemsize, execution.shards > 1
         block, outer = cost.block_parameters // cost.config.layers, cost.parameters - cost.block_parameters
-        kept, working = self._activations(tuning)
-        loss, head_gradient = self._loss(tuning), 4 * cost.head_parameters
+        kept, working = self._activations(execution)
+        loss, head_gradient = self._loss(execution), 4 * cost.head_parameters
         if cost.adapters:
             gathered = sharded * size * (outer + 2 * block)
-            return self.state(tuning.shards, tuning.dtype) + gathered + kept + max(loss, working)
+            return self.state(execution.shards, execution.dtype) + gathered + kept + max(loss, working)
         if sharded:
             # The embeddings and head stay gathered. Blocks are gathered one ahead, and their gradients reduced in fp32.
             moments = [
@@ -129,25 +129,30 @@ class Memory:
                 8 * outer + 4 * block,
             ]
         else:
-            rounded = (size < 4) * size * (block if tuning.recompute else cost.matrix_parameters)
+            rounded = (size < 4) * size * (block if execution.recompute else cost.matrix_parameters)
             moments = [rounded + kept + loss, rounded + kept + working, head_gradient]
-            if self.ranks > 1 and self.passes(tuning) > 1:  # until the last pass, gradients lie beside DDP's buckets
+            if self.ranks > 1 and self.passes(execution) > 1:  # until the last pass, gradients lie beside DDP's buckets
                 moments = [moment + 4 * cost.parameters for moment in moments]
-        if self.passes(tuning) == 1 and (sharded or self.ranks == 1):  # the gradients appear as the activations go
-            moments[:2] = [moment - 4 * cost.block_parameters // tuning.shards for moment in moments[:2]]
-            moments[0] -= 4 * outer // tuning.shards
-        optimizer = (12 + 3 * size) * max(self._muon_stacks(tuning.shards), default=0)
-        return self.state(tuning.shards) + max(*moments, optimizer)
+        if self.passes(execution) == 1 and (sharded or self.ranks == 1):  # the gradients appear as the activations go
+            moments[:2] = [moment - 4 * cost.block_parameters // execution.shards for moment in moments[:2]]
+            moments[0] -= 4 * outer // execution.shards
+        optimizer = (12 + 3 * size) * max(self._muon_stacks(execution.shards), default=0)
+        return self.state(execution.shards) + max(*moments, optimizer)
 
-    def traffic(self, tuning: Tuning) -> tuple[int, int]:
+    def traffic(self, execution: Execution) -> tuple[int, int]:
         """Sent in a step by ring collectives: among the ranks that share a copy of the model, and between copies."""
-        cost, size, shards, copies = self.cost, tuning.dtype.itemsize, tuning.shards, self.ranks // tuning.shards
+        cost, size, shards, copies = (
+            self.cost,
+            execution.dtype.itemsize,
+            execution.shards,
+            self.ranks // execution.shards,
+        )
         stacks = sum(self._muon_stacks(shards))
         summed = 2 * 4 * cost.parameters * (copies - 1) // (copies * shards)
         if shards == 1:
             return 0, summed + size * stacks * (copies - 1)
         each_pass = size * (cost.parameters + cost.block_parameters) + 4 * cost.parameters
-        within = self.passes(tuning) * each_pass + (4 + size) * stacks
+        within = self.passes(execution) * each_pass + (4 + size) * stacks
         return within * (shards - 1) // shards, summed
 
     @property
@@ -162,31 +167,33 @@ class Memory:
             stacks += [math.ceil(min(most, count - done) / owners) * shape.numel() for done in range(0, count, most)]
         return stacks
 
-    def _activations(self, tuning: Tuning) -> tuple[int, int]:
+    def _activations(self, execution: Execution) -> tuple[int, int]:
         """What the forward pass keeps for the backward pass, and what one block's backward pass adds to that."""
-        config, size = self.cost.config, tuning.dtype.itemsize
+        config, size = self.cost.config, execution.dtype.itemsize
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         normed = 2 * config.width + config.qk_norm * (queries + keys)
         # Uncompiled, a norm keeps its input in fp32; a CPU's RMSNorm, made of several operations, keeps one more.
-        norm_size = size if tuning.compiled else 8 if config.norm == "rmsnorm" and not self.on_gpu else 4
-        mlp = {"swiglu": 3 if tuning.compiled else 4, "relu": 1}.get(config.activation, 2) * config.mlp_width
-        mixed = config.extras.token_mix * (2 if tuning.compiled else 6) * config.width
+        norm_size = size if execution.compiled else 8 if config.norm == "rmsnorm" and not self.on_gpu else 4
+        mlp = {"swiglu": 3 if execution.compiled else 4, "relu": 1}.get(config.activation, 2) * config.mlp_width
+        mixed = config.extras.token_mix * (2 if execution.compiled else 6) * config.width
         block = size * (2 * config.width + 2 * queries + 2 * keys + mlp + mixed) + norm_size * normed
         # Where no fused kernel applies, attention keeps its weights.
         if not self.on_gpu and config.dropout:
             block += 12 * config.heads * config.context
-        kept = config.layers * (size * config.width if tuning.recompute else block) + (norm_size + size) * config.width
-        working = tuning.recompute * block + size * (2 * config.mlp_width + config.width)
-        tokens = tuning.micro_batch * self.schedule.context
+        kept = (
+            config.layers * (size * config.width if execution.recompute else block) + (norm_size + size) * config.width
+        )
+        working = execution.recompute * block + size * (2 * config.mlp_width + config.width)
+        tokens = execution.micro_batch * self.schedule.context
         return tokens * kept, tokens * working
 
-    def _loss(self, tuning: Tuning) -> int:
+    def _loss(self, execution: Execution) -> int:
         """One chunk's logits and their gradient, and the gradients of the head and of its input."""
-        config, size = self.cost.config, tuning.dtype.itemsize
-        tokens = tuning.micro_batch * self.schedule.context
+        config, size = self.cost.config, execution.dtype.itemsize
+        tokens = execution.micro_batch * self.schedule.context
         rows = chunk_rows(config.vocab_size, self.on_gpu, frozen=self.cost.adapters > 0)
         earlier_gradient = size * (tokens > rows)
-        logits = min(tokens, rows) * config.vocab_size * ((2 * size if tuning.compiled else 8) + earlier_gradient)
+        logits = min(tokens, rows) * config.vocab_size * ((2 * size if execution.compiled else 8) + earlier_gradient)
         head = 0 if self.cost.adapters else self.cost.head_parameters
-        rounded = (size < 4 and tuning.shards == 1) * size * head
+        rounded = (size < 4 and execution.shards == 1) * size * head
         return max(logits + 4 * head + rounded, 8 * head) + size * tokens * config.width

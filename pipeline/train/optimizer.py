@@ -24,6 +24,8 @@ def role(name: str, config: ModelConfig) -> str:
         return "idle"  # softmax cancels it, so its gradient is rounding noise, which Adam would blow up
     if kind.startswith("lora_"):
         return "matrix"
+    if kind == "shares":
+        return "share"
     if kind != "weight" or module.endswith("norm"):
         return "gain"
     if module == "head" or (config.tied_head and module in ("embedding", "position_embedding")):
@@ -39,7 +41,7 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         optim = schedule.optim
         peaks = {"matrix": optim.lr, "embedding": optim.embedding_lr, "head": optim.head_lr, "gain": optim.gain_lr}
-        peaks["idle"] = 0.0
+        peaks |= {"share": optim.share_lr, "idle": 0.0}
         roles: dict[str, dict[str, Tensor]] = {}
         for name, weight in trained_weights(model).items():
             roles.setdefault(role(name, model.config), {})[name] = weight

@@ -19,7 +19,7 @@ from pipeline.model.gpt import GPT
 from pipeline.model.initial import initial_value
 from pipeline.model.lora import add_adapters
 from pipeline.ranks.group import Group
-from pipeline.train.tuning import Tuning
+from pipeline.train.automatic import Execution
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -43,34 +43,34 @@ def weight_pieces(model: GPT) -> Pieces:
 
 
 def build_model(
-    config: ModelConfig, tuning: Tuning, group: Group, lora: LoraConfig | None = None, packed: bool = False
+    config: ModelConfig, execution: Execution, group: Group, lora: LoraConfig | None = None, packed: bool = False
 ) -> tuple[GPT, dist.ProcessGroup | None]:
     """The model with unset weights, never whole on a device that shards it; and the ranks that share Muon's work."""
     model = empty_model(config)
-    model.compute_dtype = tuning.dtype
+    model.compute_dtype = execution.dtype
     if lora is not None:
-        add_adapters(model, lora, tuning.dtype)
-    speed_up(model, tuning, group.device, packed)
+        add_adapters(model, lora, execution.dtype)
+    speed_up(model, execution, group.device, packed)
     sharers = dist.group.WORLD if group.size > 1 else None
-    if tuning.shards > 1:
-        shape = {"replicate": group.size // tuning.shards, "shard": tuning.shards}
+    if execution.shards > 1:
+        shape = {"replicate": group.size // execution.shards, "shard": execution.shards}
         shape = {name: size for name, size in shape.items() if size > 1}
         mesh = init_device_mesh(group.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
-        shard(model, mesh, tuning.dtype)
+        shard(model, mesh, execution.dtype)
         sharers = mesh.get_group("shard")
     return model.to_empty(device=group.device), sharers
 
 
-def speed_up(model: GPT, tuning: Tuning, device: torch.device, packed: bool = False) -> None:
+def speed_up(model: GPT, execution: Execution, device: torch.device, packed: bool = False) -> None:
     """Only `forward` is replaced, so names and FSDP's hooks stay outside what is compiled."""
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     blocks: list[Any] = list(model.blocks)
     for block in blocks:
         block.attention.prefer_cudnn = hopper  # slower than the flash kernel on Ampere and Blackwell
-        if tuning.recompute:
+        if execution.recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    model.use_spans = packed and device.type == "cpu" and not tuning.compiled and model.config.dropout == 0
-    if tuning.compiled:
+    model.use_spans = packed and device.type == "cpu" and not execution.compiled and model.config.dropout == 0
+    if execution.compiled:
         torch.compiler.reset()  # an earlier run of a sweep must not use up this one's recompilations
         torch._dynamo.config.recompile_limit = 32  # Muon has a variant for each shape of matrix
         torch._dynamo.config.optimize_ddp = False  # it would cut each block into several graphs, one for each bucket

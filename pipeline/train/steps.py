@@ -14,6 +14,7 @@ from pipeline.experiments.models import BASE
 from pipeline.experiments.tracker import Tracker
 from pipeline.ranks.group import Group
 from pipeline.ranks.signals import StopRequest
+from pipeline.train.automatic import Execution, choose_together, peak_flops
 from pipeline.train.base import fill_from
 from pipeline.train.cost import Cost
 from pipeline.train.feed import Share
@@ -25,35 +26,34 @@ from pipeline.train.parallel import build_model, initialize, weight_pieces
 from pipeline.train.saver import Saver, own_share
 from pipeline.train.task import Course, Rank
 from pipeline.train.trainer import make_trainer
-from pipeline.train.tuning import Tuning, peak_flops, tune
 
 
 def train_steps(job: Job, group: Group, start: Checkpoint | None, stop: StopRequest, tracker: Tracker | None) -> None:
     schedule, cost = job.schedule, Cost.of(job.model, job.task.span, job.lora)
-    tuning = tune(cost, schedule, job.train, job.hardware, group)
+    execution = choose_together(cost, schedule, job.train, job.hardware, group)
     first = start.manifest["step"] if start else 0
-    share = Share(schedule.rows, group.rank, group.size, tuning.micro_batch)
+    share = Share(schedule.rows, group.rank, group.size, execution.micro_batch)
     if tracker is not None:
         job.run.update(parameters=cost.parameters, flops_per_token=cost.flops_per_token)
-        say(f"Run {job.run.name}\n{table(_summary(job, cost, tuning, share, group, first, tracker))}")
+        say(f"Run {job.run.name}\n{table(_summary(job, cost, execution, share, group, first, tracker))}")
     try:
         # A preference or a reward must not depend on a mask; `lora.dropout` is tuning's own.
         config = job.model if job.base is None else replace(job.model, dropout=0.0)
-        model, sharers = build_model(config, tuning, group, job.lora, packed=job.base is not None)
+        model, sharers = build_model(config, execution, group, job.lora, packed=job.base is not None)
         if job.base is not None:
             fill_from(job.run.path / BASE, model, job.seed)
         elif start is None:
             initialize(model, job.seed)
-        course = job.task.course(job, Rank(model, group, tuning, share, range(first, schedule.steps), stop))
+        course = job.task.course(job, Rank(model, group, execution, share, range(first, schedule.steps), stop))
         if job.base is not None:
             _validate_base(job, course, group)
-        optimizer = Optimizer(model, schedule, sharers, tuning.dtype, tuning.compiled)
+        optimizer = Optimizer(model, schedule, sharers, execution.dtype, execution.compiled)
         optimizer.next_step = first
         if start is not None:
             start.read_into({**weight_pieces(model), **optimizer.pieces()})
 
         pace = Pace(**start.manifest["state"]["pace"]) if start else Pace()
-        peak_rate = group.size * peak_flops(group.device, tuning.dtype) / cost.flops_per_token
+        peak_rate = group.size * peak_flops(group.device, execution.dtype) / cost.flops_per_token
         keep = partial(steps_to_keep, last=job.train.keep_checkpoints, decay_start=schedule.decay_start)
         saver = Saver(job.run.checkpoints, group, keep)
 
@@ -66,17 +66,17 @@ def train_steps(job: Job, group: Group, start: Checkpoint | None, stop: StopRequ
                 "speed": {"tokens_per_second": rate, "mfu": rate / peak_rate, "seconds": pace.seconds},
                 "validation": {key: value for key, value in row.items() if key.startswith("val_")},
             }
-            saver.save(step, own_share({**weight_pieces(model), **optimizer.pieces()}, group, tuning.shards), state)
+            saver.save(step, own_share({**weight_pieces(model), **optimizer.pieces()}, group, execution.shards), state)
 
         overseer = Overseer(schedule, job.train, group, stop, pace, saver, tracker, course, save, peak_rate)
         module = TrainingModule(model, course.objective, optimizer, group, job.seed)
         if tracker is not None:
             tracker.begin()
         group.progress()
-        make_trainer(group, tuning.shards > 1, overseer).fit(module, course.feed)
+        make_trainer(group, execution.shards > 1, overseer).fit(module, course.feed)
     except torch.OutOfMemoryError as error:
         raise UserError(
-            f"The device ran out of memory at train.micro_batch={tuning.micro_batch}. Lower it, or set "
+            f"The device ran out of memory at train.micro_batch={execution.micro_batch}. Lower it, or set "
             "hardware.activation_checkpointing=true or hardware.strategy=fsdp; the run resumes with any of them."
         ) from error
     saver.finish()
@@ -95,18 +95,18 @@ def _validate_base(job: Job, course: Course, group: Group) -> None:
 
 
 def _summary(
-    job: Job, cost: Cost, tuning: Tuning, share: Share, group: Group, first: int, tracker: Tracker
+    job: Job, cost: Cost, execution: Execution, share: Share, group: Group, first: int, tracker: Tracker
 ) -> dict[str, str]:
     model, schedule = job.model, job.schedule
     trained = "all weights" if job.lora is None else f"LoRA of rank {job.lora.rank}, {short(cost.adapters)} parameters"
     device = torch.cuda.get_device_name(group.device) if group.device.type == "cuda" else "CPU"
-    strategy = "ddp" if tuning.shards == 1 else "fsdp" if tuning.shards == group.size else "hsdp"
+    strategy = "ddp" if execution.shards == 1 else "fsdp" if execution.shards == group.size else "hsdp"
     hardware = [
         f"{group.size} x {device}" + (f" under {strategy}" if group.size > 1 else ""),
-        "bf16" if tuning.dtype == torch.bfloat16 else "fp32",
-        "compiled" if tuning.compiled else "not compiled",
-        f"micro-batch {share.passes} x {tuning.micro_batch} rows",
-        *["activation checkpointing"] * tuning.recompute,
+        "bf16" if execution.dtype == torch.bfloat16 else "fp32",
+        "compiled" if execution.compiled else "not compiled",
+        f"micro-batch {share.passes} x {execution.micro_batch} rows",
+        *["activation checkpointing"] * execution.recompute,
     ]
     return {
         "model": f"{cost.parameters:,} parameters; {model.layers} layers of width {model.width}, "

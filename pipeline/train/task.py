@@ -9,7 +9,7 @@ import torch
 from pipeline.model.gpt import GPT
 from pipeline.ranks.group import Group
 from pipeline.ranks.signals import StopRequest
-from pipeline.train.cost import Tuning
+from pipeline.train.cost import Execution
 from pipeline.train.feed import Batch, Share
 from pipeline.train.objectives import Objective
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Rank:
     model: GPT
     group: Group
-    tuning: Tuning
+    execution: Execution
     share: Share
     steps: range  # that are left
     stop: StopRequest

@@ -52,6 +52,7 @@ class TuneOptim:
             embedding_lr=lr,
             head_lr=lr,
             gain_lr=lr,
+            share_lr=lr,
             weight_decay=self.weight_decay,
             betas=self.betas,
             momentum=0.0,

@@ -150,7 +150,7 @@ class PackedBatches:
     def _batch(self, rows: Rows, step: int, share: Share, pin: bool) -> Batch:
         examples, numbers = self.packed.examples, np.concatenate([*rows, np.zeros(0, int)])
         mine = [[Entry(examples.item(n), self.values[n]) for n in row] for row in rows[share.rank :: share.ranks]]
-        tokens, targets, packings = in_passes(mine, share, self.packed.width, self.rank.tuning.compiled, pin)
+        tokens, targets, packings = in_passes(mine, share, self.packed.width, self.rank.execution.compiled, pin)
         size = int(examples.lengths[numbers].sum())
         return Batch(step, tokens, targets, int(self.counts[numbers].sum()), size, packings)
 

@@ -71,7 +71,7 @@ class Reinforcement:
         } | describe_examples(self.examples, "prompts")
 
     def course(self, job: Job, rank: Rank) -> Course:
-        judge = self.judges.load(rank.group.device, rank.tuning.dtype)
+        judge = self.judges.load(rank.group.device, rank.execution.dtype)
         rollouts = Rollouts(job, rank, self.examples, self.rollout, self.draws, judge)
         objective = partial(policy_loss, self.kl, self.clip, self.rollout.temperature)
         return Course(rollouts, objective, rollouts.validate, self.rollout.updates)

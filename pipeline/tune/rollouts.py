@@ -17,6 +17,7 @@ from data_prep.turns import Turn
 from pipeline.exits import USER_ERROR
 from pipeline.experiments.models import BASE
 from pipeline.generate.frozen import freeze
+from pipeline.generate.sample import plain_decoding
 from pipeline.model.folder import read_model
 from pipeline.model.gpt import GPT
 from pipeline.model.lora import adapters_off
@@ -28,7 +29,6 @@ from pipeline.tune.examples import drawn
 from pipeline.tune.judges import Judge
 from pipeline.tune.packing import Entry, Packing, in_passes, items_within, pack
 from pipeline.tune.sampler import Sampler, group_reader, snapshot
-from pipeline.tune.samples import plain_decoding
 
 LEAST_SPREAD = 1e-4  # added to a group's deviation, so that equal rewards give no advantage
 
@@ -75,7 +75,7 @@ class Rollouts:
     def __post_init__(self) -> None:
         self.start: GPT | None = None  # with LoRA it is the model without its adapters
         if self.job.lora is None:
-            self.start = freeze(read_model(self.job.run.path / BASE), self.rank.group.device, self.rank.tuning.dtype)
+            self.start = freeze(read_model(self.job.run.path / BASE), self.rank.group.device, self.rank.execution.dtype)
 
     def __len__(self) -> int:
         return len(self.rank.steps)
@@ -105,7 +105,7 @@ class Rollouts:
         return self._batch(policy, groups)._replace(waited=time.perf_counter() - began)
 
     def _policy(self) -> GPT:
-        return snapshot(self.rank.model, self.job.lora, self.rank.tuning.dtype)
+        return snapshot(self.rank.model, self.job.lora, self.rank.execution.dtype)
 
     def _judged(self, policy: GPT, numbers: np.ndarray, count: int, seed: int) -> list[Group]:
         """Each rank answers and judges some of the prompts, and all get all the groups."""
@@ -146,7 +146,7 @@ class Rollouts:
         sizes = [len(entry.item.tokens) for entry in entries]
         rows = [[entries[number] for number in row] for row in pack(sizes, width)]
         share = replace(self.rank.share, total=len(rows))
-        passes = in_passes(rows[share.rank :: share.ranks], share, width, self.rank.tuning.compiled, pin=False)
+        passes = in_passes(rows[share.rank :: share.ranks], share, width, self.rank.execution.compiled, pin=False)
         tokens, targets, packings = tree_map(lambda tensor: tensor.to(device), passes)
         replies = []
         with adapters_off(policy) if self.start is None else nullcontext():

@@ -7,30 +7,15 @@ import torch
 
 from pipeline.console import say
 from pipeline.experiments.models import BASE
-from pipeline.generate.config import Decoding
 from pipeline.generate.frozen import freeze
 from pipeline.generate.generator import Generator
 from pipeline.generate.reader import Reader
+from pipeline.generate.sample import plain_decoding
 from pipeline.hardware import pick_dtype
 from pipeline.model.folder import read_model
 from pipeline.train.job import Job
 
 SAMPLE_TOKENS = 64
-
-
-def plain_decoding(max_new_tokens: int, temperature: float, seed: int) -> Decoding:
-    return Decoding(
-        max_new_tokens=max_new_tokens,
-        min_new_tokens=0,
-        temperature=temperature,
-        top_k=None,
-        top_p=1.0,
-        repetition_penalty=1.0,
-        beams=1,
-        length_penalty=1.0,
-        stop=(),
-        seed=seed,
-    )
 
 
 def before_and_after(job: Job, device: torch.device, prompts: Sequence[tuple[str, list[int]]]) -> list[dict[str, str]]:

@@ -7,7 +7,7 @@ from benchmarks.rehearsal import memory_of, rehearse
 from data_prep.errors import UserError
 from pipeline.experiments.plan import describe
 from pipeline.experiments.run import Run
-from pipeline.train.cost import Tuning
+from pipeline.train.cost import Execution
 from tests.helpers import pretrain, run_stage, small_run
 
 
@@ -49,17 +49,17 @@ def test_the_plan_says_what_does_not_fit():
 )
 def test_the_memory_of_one_device(words, dtype, recompute):
     memory = memory_of(1, *words.split(), "train.context=1024", "train.batch_tokens=8192")
-    tuning = Tuning(dtype, shards=1, compiled=False, recompute=recompute, micro_batch=4)
-    assert memory.peak(tuning) == pytest.approx(rehearse(memory, tuning).peak_bytes, rel=0.1)
+    execution = Execution(dtype, shards=1, compiled=False, recompute=recompute, micro_batch=4)
+    assert memory.peak(execution) == pytest.approx(rehearse(memory, execution).peak_bytes, rel=0.1)
 
 
 @pytest.mark.parametrize("shards", [8, 64], ids=["hsdp", "fsdp"])
 def test_7b_on_64_ranks_has_the_projected_memory_and_traffic(shards):
     """A quarter of its layers; benchmarks/rehearsal.py runs them all."""
     memory = memory_of(64, "size=7b", "size.layers=8", f"train.batch_tokens={64 * 2 * 4096}")
-    tuning = Tuning(torch.bfloat16, shards, compiled=False, recompute=False, micro_batch=1)
-    step = rehearse(memory, tuning)
+    execution = Execution(torch.bfloat16, shards, compiled=False, recompute=False, micro_batch=1)
+    step = rehearse(memory, execution)
     assert step.weight_bytes == pytest.approx(4 * memory.cost.parameters / shards, rel=0.001)
-    assert memory.peak(tuning) == pytest.approx(step.peak_bytes, rel=0.1)
-    assert sum(memory.traffic(tuning)) == pytest.approx(sum(step.sent.values()), rel=0.01)
+    assert memory.peak(execution) == pytest.approx(step.peak_bytes, rel=0.1)
+    assert sum(memory.traffic(execution)) == pytest.approx(sum(step.sent.values()), rel=0.01)
     assert step.calls["alltoall_base"] < sum(memory.cost.matrices.values()) / 4  # Muon's collectives are batched

@@ -16,12 +16,12 @@ from pipeline import hardware
 from pipeline.ranks.group import ARRIVAL_TIME, Group, _meet
 from pipeline.ranks.launch import Place
 from pipeline.train import parallel, readout
-from pipeline.train.cost import Cost, Memory, Tuning
+from pipeline.train.automatic import Machine, choose
+from pipeline.train.cost import Cost, Execution, Memory
 from pipeline.train.module import TrainingModule
 from pipeline.train.overseer import READ_LAG, Overseer
 from pipeline.train.schedule import make_schedule
 from pipeline.train.trainer import make_trainer
-from pipeline.train.tuning import Machine, choose
 from tests.helpers import assert_same_weights, pretrain, random_model, stage_config
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -144,8 +144,8 @@ def test_auto_shards_and_recomputes_only_where_memory_needs_it(size, ranks, giga
     config = stage_config("pretrain", f"size={size}")
     schedule = make_schedule(config.train, config.optim, config.size.tokens)
     machine = Machine("cuda", ranks, min(ranks, 8), gigabytes * 10**9, dtype, can_compile=True)
-    tuning = choose(Cost.of(config.model(32768)), schedule, config.train, config.hardware, machine)
-    assert {key: getattr(tuning, key) for key in expected} == expected
+    execution = choose(Cost.of(config.model(32768)), schedule, config.train, config.hardware, machine)
+    assert {key: getattr(execution, key) for key in expected} == expected
 
 
 def test_only_hopper_prefers_cudnn(monkeypatch):
@@ -235,7 +235,7 @@ def test_ddps_buckets_count_as_memory_while_gradients_accumulate(one_real_rank):
     assert model.module.weight.grad.data_ptr() != bucket.data_ptr()
 
     config = stage_config("pretrain", "size=1b", "optim=adamw")
-    cost, tuning = Cost.of(config.model(32768)), Tuning(torch.bfloat16, 1, True, False, 4)
+    cost, execution = Cost.of(config.model(32768)), Execution(torch.bfloat16, 1, True, False, 4)
     schedule = make_schedule(config.train, config.optim, config.size.tokens)
-    alone, replicated = (Memory(cost, schedule, ranks, on_gpu=True).peak(tuning) for ranks in (1, 8))
+    alone, replicated = (Memory(cost, schedule, ranks, on_gpu=True).peak(execution) for ranks in (1, 8))
     assert replicated - alone == 4 * cost.parameters

@@ -12,7 +12,7 @@ from pipeline.exits import Ended
 from pipeline.experiments.run import Run
 from pipeline.model.folder import read_model
 from pipeline.train import objectives
-from pipeline.train.tuning import COMPILE_FLOPS
+from pipeline.train.automatic import COMPILE_FLOPS
 from tests.helpers import assert_same_weights, metrics, pretrain, write_corpus
 
 OPTIONS = [

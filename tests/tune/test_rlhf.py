@@ -17,10 +17,10 @@ from data_prep.turns import PLAIN_TEMPLATE
 from pipeline.experiments.run import Run
 from pipeline.generate.generator import Generator
 from pipeline.generate.reader import Reader
+from pipeline.generate.sample import plain_decoding
 from pipeline.model.folder import read_model
 from pipeline.tune import reward_function, rollouts
 from pipeline.tune.sampler import FixedOncePerPrompt, OncePerPrompt, Sampler
-from pipeline.tune.samples import plain_decoding
 from tests.helpers import metrics, run_stage
 from tests.inference_helpers import CHATML, random_ids, small_tokenizer
 from tests.tune.support import (

@@ -10,6 +10,7 @@ import pytest
 from data_prep.errors import UserError
 from pipeline.cli.chain import read_submission
 from pipeline.cluster.inputs import cache_variables, fetched
+from pipeline.experiments.run import Run
 from tests.data_prep.support import jsonl, sentences
 from tests.data_prep.test_hub import hub  # noqa: F401
 from tests.helpers import command
@@ -38,7 +39,8 @@ def test_a_chain_runs_offline_on_a_hub_model_and_hub_data(hub, base, tmp_path): 
     words = ["model=me/texts", "name=m", "data.source=me/texts:large", "train.tokens=256", "data.workers=1"]
     words += ["instruct.data.source=me/texts", "prefer.data.source=me/texts", "beta=0.2", "cluster.offline=true"]
     words += ["instruct.data.validation=me/texts:small:validation", f"root={tmp_path}", "json=true"]
-    done = command("submit", "finetune,instruct,prefer", *words, env=env)
+    words += ["reward.data.source=me/texts", "reinforce.data.source=me/texts", "rollout.max_new_tokens=4"]
+    done = command("submit", "finetune,instruct,prefer,reward,reinforce", *words, env=env)
     assert done.returncode == 0, done.stderr
     queued = json.loads(done.stdout)
 
@@ -47,8 +49,20 @@ def test_a_chain_runs_offline_on_a_hub_model_and_hub_data(hub, base, tmp_path): 
     jobs = [word for job in queued["jobs"] for word in (job["stage"], f"{queued['folder']}/{job['label']}.config.json")]
     done = subprocess.run([sys.executable, "-c", RUN_JOBS, *jobs], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    _, chat, liked = (json.loads((tmp_path / job["result"]).read_bytes()) for job in queued["jobs"])
+    _, chat, liked, judge, last = (json.loads((tmp_path / job["result"]).read_bytes()) for job in queued["jobs"])
     assert (chat["examples"], chat["val_examples"], liked["name"]) == (12, 3, "m-instruct-prefer")
+    config = Run(tmp_path, last["name"]).config()
+    assert (config["model"], config["reward_model"]) == (liked["model"], judge["model"])
+
+
+def test_reinforce_starts_from_the_model_that_its_reward_model_did():
+    _, (judge, job) = read_submission(["reward,reinforce", "model=año 1, b"], (), False)
+    assert (job.config.model, job.model_from, job.reward_from) == ("año 1, b", None, judge)
+
+
+def test_a_later_stage_never_falls_back_to_the_built_in_examples():
+    with pytest.raises(UserError, match=r"Add prefer\.data\.source="):
+        read_submission(["instruct,prefer", "model=m", "data.source=mine.jsonl"], (), False)
 
 
 @pytest.mark.parametrize(

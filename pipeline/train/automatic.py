@@ -15,7 +15,7 @@ from pipeline.exits import USER_ERROR
 from pipeline.hardware import HardwareConfig, pick_dtype
 from pipeline.ranks.group import Group
 from pipeline.train.config import StepsConfig
-from pipeline.train.cost import Cost, Memory, Tuning, listed_gpu
+from pipeline.train.cost import Cost, Execution, Memory, listed_gpu
 from pipeline.train.schedule import Schedule
 
 USABLE_MEMORY = 0.8  # the rest is for fragmentation, communication buffers and the estimate's error
@@ -37,7 +37,9 @@ class Machine:
     can_compile: bool
 
 
-def tune(cost: Cost, schedule: Schedule, train: StepsConfig, hardware: HardwareConfig, group: Group) -> Tuning:
+def choose_together(
+    cost: Cost, schedule: Schedule, train: StepsConfig, hardware: HardwareConfig, group: Group
+) -> Execution:
     """Estimated from what the poorest rank has, so all ranks agree without a trial step."""
     device = group.device
     memory = min(group.gather(device_memory(device, group.local_size)))
@@ -53,7 +55,7 @@ def tune(cost: Cost, schedule: Schedule, train: StepsConfig, hardware: HardwareC
     return choose(cost, schedule, train, hardware, machine)
 
 
-def choose(cost: Cost, schedule: Schedule, train: StepsConfig, hardware: HardwareConfig, machine: Machine) -> Tuning:
+def choose(cost: Cost, schedule: Schedule, train: StepsConfig, hardware: HardwareConfig, machine: Machine) -> Execution:
     compiled = hardware.compile
     if compiled == "auto":
         compiled = machine.can_compile and cost.flops_per_token * schedule.tokens > COMPILE_FLOPS[machine.kind]
@@ -64,7 +66,7 @@ def choose(cost: Cost, schedule: Schedule, train: StepsConfig, hardware: Hardwar
     shards = min(roomy, default=machine.ranks) if hardware.strategy == "auto" else options[hardware.strategy]
 
     def fits(rows: int, recompute: bool) -> bool:
-        needed = memory.peak(Tuning(machine.dtype, shards, bool(compiled), recompute, rows))
+        needed = memory.peak(Execution(machine.dtype, shards, bool(compiled), recompute, rows))
         return needed < USABLE_MEMORY * machine.memory
 
     rank_rows = math.ceil(schedule.rows / machine.ranks)
@@ -78,7 +80,7 @@ def choose(cost: Cost, schedule: Schedule, train: StepsConfig, hardware: Hardwar
         most = max((rows for rows in range(1, limit + 1) if fits(rows, recompute)), default=1)
         # Every pass has one shape, so pick a size that leaves the fewest filler rows.
         micro_batch = min(range(most, most // 2, -1), key=lambda rows: -rank_rows % rows)
-    return Tuning(machine.dtype, shards, compiled, recompute, micro_batch)
+    return Execution(machine.dtype, shards, compiled, recompute, micro_batch)
 
 
 def device_memory(device: torch.device, sharers: int) -> int:
