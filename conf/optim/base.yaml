@@ -4,7 +4,7 @@ lr: ??? # peak rate of the blocks' matrices
 embedding_lr: ${by_width:0.45,-0.25,${size.width}} # peak rate of the embedding tables
 head_lr: ${by_width:0.012,-0.25,${size.width}} # peak rate of the output head, and of an embedding tied to it
 gain_lr: 0.022 # peak rate of norm gains and biases
-share_lr: 0.15 # peak rate of the learned shares in arch.extras, which start at zero
+share_lr: ${by_width:0.04,-0.45,${size.width}} # peak rate of the learned shares in arch.extras, which start at zero
 weight_decay: ??? # of the blocks' matrices, times their rate at each step
 betas: [0.8, 0.96] # AdamW's
 momentum: 0.95 # Muon's, reached from 0.1 below over the first 300 steps
