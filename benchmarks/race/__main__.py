@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.race.setting import SCALES, Setting
-from benchmarks.race.speed import overhead, speed
+from benchmarks.race.speed import overhead, speed, start
 from benchmarks.race.studies import ablate, rates
 from benchmarks.race.to_a_loss import race
 from benchmarks.race.trials import OutOfTime, Runner
@@ -17,7 +17,7 @@ from pipeline.cli.compose import compose, load_stage
 from pipeline.config import convert
 from pipeline.hardware import gpu_count
 
-PARTS = {"race": race, "speed": speed, "overhead": overhead, "ablate": ablate, "rates": rates}
+PARTS = {"race": race, "speed": speed, "start": start, "overhead": overhead, "ablate": ablate, "rates": rates}
 LARGEST_BUDGET = 3  # times the scale's tokens
 GPT2_VOCABULARY = 50257
 

@@ -1,6 +1,12 @@
 """Tokens per second and memory at full size, with the same architecture and optimizer as the peer."""
 
+import os
+import subprocess
+import sys
+import tempfile
+import time
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.race.report import markdown
 from benchmarks.race.setting import Setting
@@ -10,10 +16,14 @@ ANY_RATE = 3e-4
 LIKE = {"gpt2-recipe": "gpt2", "litgpt": "modern"}
 
 
+def as_125m(setting: Setting) -> Setting:
+    rows, passes = (32, 4) if setting.device == "cuda" else (2, 1)
+    return replace(setting, layers=12, width=768, context=1024, micro_batch=rows, batch_tokens=passes * rows * 1024)
+
+
 def speed(runner: Runner, setting: Setting) -> str:
     on_gpu = setting.device == "cuda"
-    rows, passes = (32, 4) if on_gpu else (2, 1)
-    small = replace(setting, layers=12, width=768, context=1024, micro_batch=rows, batch_tokens=passes * rows * 1024)
+    small = as_125m(setting)
     large = replace(small, layers=20, width=2048, kv_heads=4, context=2048, micro_batch=8)
     pairs = [("125m", small, "gpt2-recipe"), ("125m", small, "litgpt"), *[("1b", large, "litgpt")] * on_gpu]
     table = []
@@ -28,6 +38,23 @@ def speed(runner: Runner, setting: Setting) -> str:
             ratios = f"{timing.rate / timings[0].rate:.2f}x speed, {timing.memory / timings[0].memory:.0%} memory"
             table.append({"size": size, "contender": name, **timing.cells(), "against the peer": ratios})
     return markdown(table)
+
+
+def start(runner: Runner, setting: Setting) -> str:
+    """From the command to its first logged step, with an empty compile cache and then with a full one."""
+    seconds = {}
+    with tempfile.TemporaryDirectory(dir=runner.folder) as root:
+        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{root}/inductor", "TRITON_CACHE_DIR": f"{root}/triton"}
+        for name in ("cold", "warm"):
+            words = [*Trial(OURS, as_125m(setting)).words(), f"root={root}", f"name={name}"]
+            metrics, began = Path(root, "runs", name, "metrics.jsonl"), time.monotonic()
+            with subprocess.Popen([sys.executable, "-m", "pipeline", "pretrain", *words], env=env) as job:
+                while not (metrics.exists() and metrics.stat().st_size):
+                    assert job.poll() is None, "the run ended before its first step"
+                    time.sleep(0.05)
+                seconds[name] = f"{time.monotonic() - began:.0f} s"
+                job.terminate()
+    return markdown([seconds])
 
 
 def overhead(runner: Runner, setting: Setting) -> str:
