@@ -44,7 +44,7 @@ def ladder(runner: Runner, arch: str, setting: Setting, targets: list[float]) ->
 
 
 def tokens_for(target: float, points: list[tuple[int, float]]) -> float:
-    """Interpolated in log tokens. Loss is convex there, so this errs against us."""
+    """Interpolated in log tokens."""
     for (fewer, above), (more, below) in pairwise(points):
         if above >= target >= below:
             return fewer * (more / fewer) ** ((above - target) / (above - below))
