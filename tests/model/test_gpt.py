@@ -79,7 +79,7 @@ def test_alibi_slopes_are_those_of_bloom(heads):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("as_compiled", [False, True])
 def test_the_chunked_loss_is_cross_entropy(tied, as_compiled, monkeypatch):
-    monkeypatch.setattr(loss, "chunk_rows", lambda *_: 64)
+    monkeypatch.setattr(loss, "chunk_rows", lambda *_, frozen: 64)
     model = random_model(tied_head=tied)
     if as_compiled:
         model.score_chunk = torch.compile(model.score_chunk, backend="eager", fullgraph=True)

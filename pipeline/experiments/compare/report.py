@@ -51,6 +51,7 @@ def report(comparison: Comparison) -> bytes:
     page = environment.from_string((HERE / "report.html").read_text("utf-8")).render(
         comparison=comparison,
         entries=entries,
+        parents=any(entry.record.get("parent") for entry in entries),
         colours={entry: comparison.colour(pool) for pool in comparison.pools for entry in pool.members},
         cells=cells,
         target_words=target_words,
