@@ -55,6 +55,8 @@ class Trial:
             "hardware.devices": 1, "hardware.precision": s.precision, "hardware.compile": "true",
             "hardware.activation_checkpointing": "false", "wandb.mode": "offline",
         }  # fmt: skip
+        if self.repeat:  # or the checkpoint before the decay would fall among the few timed steps
+            values["optim.decay_fraction"] = 1
         return [f"{key}={value}" for key, value in values.items()] + list(self.keys)
 
     def config(self) -> PretrainConfig:
