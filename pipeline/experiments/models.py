@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from data_prep.artifacts import digest_of
 from data_prep.digests import content_digest
 from data_prep.errors import UserError, require
-from data_prep.files import read_json
+from data_prep.files import read_json, read_object
 from data_prep.hub import download_model_files
 from data_prep.inputs import InputFile
 from data_prep.tokenizer import Tokenizer
@@ -45,8 +45,7 @@ class ModelSource:
     def end_ids(self, tokenizer: Tokenizer) -> set[int]:
         """Every id that ends a generated text."""
         file = self.tokenizer_folder / "generation_config.json"
-        fields = read_json(file) if file.exists() else {}
-        require(isinstance(fields, dict), f"{file} does not hold a JSON object. Mend or restore it.")
+        fields = read_object(file) if file.exists() else {}
         named = fields.get("eos_token_id")
         ids = [] if named is None else named if isinstance(named, list) else [named]
         require(all(isinstance(each, int) for each in ids), f"{file} must give eos_token_id as ids. Mend it.")

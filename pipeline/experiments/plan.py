@@ -34,7 +34,7 @@ def make_plan(config: PretrainConfig, gpu: str | None, mfu: float) -> dict[str, 
         execution = choose(cost, schedule, config.train, replace(config.hardware, strategy=strategy), machine)
         within, between = memory.traffic(execution)
         return {
-            "strategy": _strategy(execution, machine),
+            "strategy": execution.strategy(machine.ranks),
             "memory_bytes": memory.peak(execution) if memory.on_gpu else _process(memory, execution, checkpoint),
             "tensor_bytes": memory.peak(execution),
             "micro_batch": execution.micro_batch,
@@ -99,10 +99,6 @@ def _machine(hardware: HardwareConfig, gpu: str | None) -> tuple[str, Machine, f
         raise UserError(f"There are no figures for the GPU {gpu}. Name the nearest of {', '.join(GPUS)}.")
     dtype, slowdown = (torch.float32, FP32_SLOWDOWN) if hardware.precision == "fp32" else (torch.bfloat16, 1)
     return listed.name, Machine("cuda", nodes * local, local, listed.memory, dtype, True), listed.flops / slowdown
-
-
-def _strategy(execution: Execution, machine: Machine) -> str:
-    return "ddp" if execution.shards == 1 else "fsdp" if execution.shards == machine.ranks else "hsdp"
 
 
 def _process(memory: Memory, execution: Execution, checkpoint: int) -> int:

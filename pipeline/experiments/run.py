@@ -24,11 +24,12 @@ SILENCE_SECONDS = 20 * 60  # after this long without a step, a run on another ho
 State = Literal["running", "stopped", "failed", "finished"]
 
 
-def check_name(name: str) -> None:
+def check_name_and_seed(name: str | None, seed: int) -> None:
     require(
-        re.fullmatch(r"\w[\w.,+= -]{0,127}", name),
+        name is None or re.fullmatch(r"\w[\w.,+= -]{0,127}", name),
         f"name={name!r} cannot name a run. Use up to 128 letters, digits, dots, dashes and underscores.",
     )
+    require(0 <= seed < 2**63, "seed must be a whole number from 0 up.")
 
 
 class _Record(dict[str, Any]):

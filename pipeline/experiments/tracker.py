@@ -29,6 +29,11 @@ PROGRESS = {
 }
 
 
+def validation_words(row: Mapping[str, Any]) -> str:
+    scores = [key for key in row if key.startswith("val_") and "/" not in key]
+    return "  ".join(f"{key[4:].replace('_', ' ')} {row[key]:.3f}" for key in scores)
+
+
 class Tracker:
     def __init__(self, run: Run, wandb: WandbConfig, start: int, steps: int) -> None:
         """For the holder of the run's lock. A row needs `step` and `tokens`; its other keys are up to the stage."""
@@ -63,9 +68,8 @@ class Tracker:
         elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES or row["step"] == self._steps:
             self._last_line = time.monotonic()
             say("  ".join([step, *parts]))
-        scores = [key for key in row if key.startswith("val_") and "/" not in key]
-        if scores:
-            say(f"{step}  validation " + "  ".join(f"{key[4:].replace('_', ' ')} {row[key]:.3f}" for key in scores))
+        if scores := validation_words(row):
+            say(f"{step}  validation {scores}")
 
     def close(self, error: BaseException | None) -> None:
         if self._bar is not None:

@@ -26,6 +26,14 @@ class StepsConfig:
             require(value in (None, "auto") or value > 0, f"train.{key} must be positive, not {value}.")
 
 
+def require_whole_rows(batch_tokens: int, context: int) -> None:
+    require(
+        batch_tokens % context == 0,
+        f"train.batch_tokens={batch_tokens} is not a multiple of train.context={context}. "
+        f"Try {max(1, round(batch_tokens / context)) * context}.",
+    )
+
+
 def val_sample_tokens(asked: int | Auto, train_tokens: int) -> int:
     return min(max(train_tokens // 200, 2**16), 2**22) if asked == "auto" else asked
 
@@ -41,11 +49,7 @@ class TrainConfig(StepsConfig):
         super().__post_init__()
         require(self.skip_batches >= 0, "train.skip_batches cannot be negative.")
         if self.batch_tokens != "auto":
-            require(
-                self.batch_tokens % self.context == 0,
-                f"train.batch_tokens={self.batch_tokens} is not a multiple of train.context={self.context}. "
-                f"Try {max(1, round(self.batch_tokens / self.context)) * self.context}.",
-            )
+            require_whole_rows(self.batch_tokens, self.context)
         step = self.context if self.batch_tokens == "auto" else self.batch_tokens
         require(
             self.tokens == "auto" or self.tokens >= step,

@@ -45,6 +45,9 @@ class Execution:
     recompute: bool
     micro_batch: int
 
+    def strategy(self, ranks: int) -> str:
+        return "ddp" if self.shards == 1 else "fsdp" if self.shards == ranks else "hsdp"
+
 
 @dataclass(frozen=True)
 class Cost:

@@ -12,7 +12,7 @@ from data_prep.tokenizer import Tokenizer
 from pipeline.config import flatten, plain
 from pipeline.console import short
 from pipeline.experiments.identity import Existing
-from pipeline.experiments.run import Run, check_name
+from pipeline.experiments.run import Run, check_name_and_seed
 from pipeline.experiments.wandb_log import WandbConfig
 from pipeline.hardware import HardwareConfig
 from pipeline.model.config import ModelConfig
@@ -42,9 +42,7 @@ class PretrainConfig:
     wandb: WandbConfig
 
     def __post_init__(self) -> None:
-        if self.name is not None:
-            check_name(self.name)
-        require(0 <= self.seed < 2**63, "seed must be a whole number from 0 up.")
+        check_name_and_seed(self.name, self.seed)
         require(self.from_ or not self.train.skip_batches, "train.skip_batches is for a branch. Add from=NAME@STEP.")
         self.model(self.tokenizer.vocab_size)  # a shape that cannot be built is refused before any work
 

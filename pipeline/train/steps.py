@@ -11,7 +11,7 @@ from pipeline.config import plain
 from pipeline.console import say, short, table
 from pipeline.experiments.checkpoints import Checkpoint, steps_to_keep
 from pipeline.experiments.models import BASE
-from pipeline.experiments.tracker import Tracker
+from pipeline.experiments.tracker import Tracker, validation_words
 from pipeline.ranks.group import Group
 from pipeline.ranks.signals import StopRequest
 from pipeline.train.automatic import Execution, choose_together, peak_flops
@@ -88,10 +88,7 @@ def _validate_base(job: Job, course: Course, group: Group) -> None:
         before = {key: value for key, value in course.validate().items() if "/" not in key}
         group.on_lead(lambda: job.run.update(before=before))
         if group.is_lead:
-            say(
-                "before tuning  validation "
-                + "  ".join(f"{k[4:].replace('_', ' ')} {v:.3f}" for k, v in before.items())
-            )
+            say(f"before tuning  validation {validation_words(before)}")
 
 
 def _summary(
@@ -100,9 +97,8 @@ def _summary(
     model, schedule = job.model, job.schedule
     trained = "all weights" if job.lora is None else f"LoRA of rank {job.lora.rank}, {short(cost.adapters)} parameters"
     device = torch.cuda.get_device_name(group.device) if group.device.type == "cuda" else "CPU"
-    strategy = "ddp" if execution.shards == 1 else "fsdp" if execution.shards == group.size else "hsdp"
     hardware = [
-        f"{group.size} x {device}" + (f" under {strategy}" if group.size > 1 else ""),
+        f"{group.size} x {device}" + (f" under {execution.strategy(group.size)}" if group.size > 1 else ""),
         "bf16" if execution.dtype == torch.bfloat16 else "fp32",
         "compiled" if execution.compiled else "not compiled",
         f"micro-batch {share.passes} x {execution.micro_batch} rows",

@@ -8,7 +8,7 @@ from data_prep.config import DataConfig
 from data_prep.errors import require
 from data_prep.examples import ExampleData
 from pipeline.experiments.identity import Existing
-from pipeline.experiments.run import check_name
+from pipeline.experiments.run import check_name_and_seed
 from pipeline.experiments.wandb_log import WandbConfig
 from pipeline.hardware import HardwareConfig
 from pipeline.model.config import LoraConfig
@@ -81,10 +81,8 @@ class TuneConfig:
     wandb: WandbConfig
 
     def __post_init__(self) -> None:
-        if self.name is not None:
-            check_name(self.name)
+        check_name_and_seed(self.name, self.seed)
         lora = self.lora
-        require(0 <= self.seed < 2**63, "seed must be a whole number from 0 up.")
         require(self.samples >= 0, "samples cannot be negative.")
         require(lora.rank >= 0, "lora.rank cannot be negative. 0 tunes all weights.")
         require(lora.alpha == "auto" or lora.alpha > 0, f"lora.alpha must be positive, not {lora.alpha}.")

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from data_prep.config import TokenizerConfig
-from data_prep.errors import require
 from data_prep.prepare import prepare
 from data_prep.shards import Corpus
 from pipeline.experiments.run import Run
 from pipeline.train.batches import Mixture, window_count
-from pipeline.train.config import val_sample_tokens
+from pipeline.train.config import require_whole_rows, val_sample_tokens
 from pipeline.train.job import Job
 from pipeline.train.pretraining import check_corpus
 from pipeline.train.text import TextTask
@@ -71,9 +70,6 @@ def _context(start: Start, batch_tokens: int, shortest_stream: int) -> int:
     if train.context == "auto":
         fits = range(min(context, batch_tokens), min(context, batch_tokens) // 2, -1)
         context = next((size for size in fits if batch_tokens % size == 0), context)
-    require(
-        train.batch_tokens == "auto" or batch_tokens % context == 0,
-        f"train.batch_tokens={batch_tokens} is not a multiple of train.context={context}. "
-        f"Try {max(1, round(batch_tokens / context)) * context}.",
-    )
+    if train.batch_tokens != "auto":
+        require_whole_rows(batch_tokens, context)
     return context
