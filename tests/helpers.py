@@ -1,6 +1,7 @@
 """Small corpora, small models and short runs for the tests to share."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -60,6 +61,10 @@ def pretrain(root, source, *words):
 
 def command(*words, **options):
     return subprocess.run([*GPTPIPE, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+
+
+def importing_from(folder):
+    return {"PYTHONPATH": f"{folder}:{os.environ['PYTHONPATH']}"}
 
 
 def wait_for(condition, seconds=300, pause=0.02):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from data_prep.errors import UserError
 from pipeline.exits import Ended
-from tests.helpers import SMALL, command, metrics, pretrain, run_stage, small_run, weights
+from tests.helpers import SMALL, command, importing_from, metrics, pretrain, run_stage, small_run, weights
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/extending.md").read_text()
@@ -70,7 +70,7 @@ def tried(shards, tmp_path_factory):
     (root / "my.py").write_text(CALLBACK + STOP)
     older = pretrain(root, shards, "name=older")
     callbacks = f"callbacks=[{root}/my.py:Norms,{root}/my.py:Stop]"
-    there = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout), "HF_MODULES_CACHE": str(root / "hf")}}
+    there = {"cwd": checkout, "env": os.environ | importing_from(checkout) | {"HF_MODULES_CACHE": str(root / "hf")}}
     ranks = ("hardware.devices=2", "hardware.strategy=fsdp", "train.micro_batch=3")
     stopped = command("pretrain", *small_run(root, shards, *IDEAS, callbacks, "name=resumed", *ranks), **there)
     assert "saved at step 5" in stopped.stderr

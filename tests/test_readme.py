@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.__main__ import run
-from tests.helpers import SMALL, write_corpus
+from tests.helpers import SMALL, importing_from, write_corpus
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -53,7 +53,7 @@ def test_the_commands_run(tmp_path, monkeypatch):
         elif stage != "test":
             make = ["make", "-f", ROOT / "Makefile", stage, *words, f"PYTHON={sys.executable}"]
             arguments = f"ARGS={' '.join(SHORTER[stage])}"
-            subprocess.run([*make, arguments], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+            subprocess.run([*make, arguments], check=True, env=os.environ | importing_from(ROOT))
     trained = {path.parts[1] for path in Path().glob("runs/*/model")}
     assert {"base", "arch-gpt2-seed0", "arch-modern-seed1", "domain", "assistant", "aligned"} < trained
     assert Path("runs/compare.html").exists()
