@@ -73,13 +73,16 @@ class WatchedData(TextData):
 
 class Watched(Pretrain):
     data: WatchedData
-    reduced_elements = 0  # so that the small model's gradients travel as a large one's do
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.data.before_step(batch.step)
 
     def conclude(self) -> dict[str, Any]:
         return {}
+
+
+class Small(Watched):
+    reduced_elements = 0  # so that its gradients travel as a large model's do
 
 
 @dataclass
@@ -202,9 +205,9 @@ class Runs:
         spec = make_spec(config, self._corpus)
         data = WatchedData(**vars(spec.data), before_step=before_step)
         # The made-up text may not fill the vocabulary, but the timed model's head must have its real size.
-        model = self.planned.cost.config if config.name == "timed" else spec.model
+        recipe, model = ("Watched", self.planned.cost.config) if config.name == "timed" else ("Small", spec.model)
         with redirect_stderr(io.StringIO()):
-            fit(replace(spec, recipe=f"{__name__}:Watched", data=data, model=model), group)
+            fit(replace(spec, recipe=f"{__name__}:{recipe}", data=data, model=model), group)
         return spec.run
 
     def _compared(self, run: Run, what: str, other: str) -> Finding:
