@@ -1,10 +1,11 @@
 import gc
 import os
+from pathlib import Path
 
 # Set before any library reads them. Tests never contact W&B, and xdist already uses every core.
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 os.environ["SLURM_CONF"] = os.devnull  # so that SLURM's commands look for no cluster but the tests' own
-os.environ["PYTHONPATH"] = f"{os.path.dirname(__file__)}/site:{os.getenv('PYTHONPATH', '')}".rstrip(":")
+os.environ["PYTHONPATH"] = f"{Path(__file__).parent}/site:{os.getenv('PYTHONPATH', '')}".rstrip(":")
 
 import pytest
 from hypothesis import settings
