@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     """What all layers need to know about a batch. It is worked out once in a forward pass."""
 
     positions: Tensor  # (rows or 1, time): each token's index in its own sequence
-    rotation: tuple[Tensor, Tensor] | None  # cosines and sines, always fp32
+    rotation: tuple[Tensor, Tensor] | None  # cosines and signed sines for each channel, always fp32
     slopes: Tensor | None  # ALiBi's, by head
     cache: Cache | None
     cudnn: bool = False
@@ -188,7 +188,8 @@ def rotary_angles(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tenso
     if config.rotary_scaling is not None:
         rates = rates / slowdown(rates, config.rotary_scaling)
     angles = positions[..., None, None].float() * rates
-    return angles.cos(), angles.sin()
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
 def frequencies(config: ModelConfig, device: torch.device) -> Tensor:
@@ -205,8 +206,8 @@ def slowdown(rates: Tensor, scaling: RotaryScaling) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair of channels (i, i + half) of x, which is (rows, time, heads, head size)."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], dim=-1)
+    partners = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)  # unlike a concatenation, this fuses with the QK-norm
+    return (x * cos + partners * sin).to(x.dtype)
 
 
 def alibi_slopes(heads: int, device: torch.device) -> Tensor:

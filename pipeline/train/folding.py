@@ -17,7 +17,8 @@ def folding_inductor(traced: fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._inductor import compile as inductor
 
     fold_norm_weights(traced)
-    return inductor(traced, inputs)
+    # At the default of 4, the rotation's gradient is stored in fp32 on its way to the QK-norm's.
+    return inductor(traced, inputs, {"realize_reads_threshold": 16})
 
 
 def fold_norm_weights(traced: fx.GraphModule) -> None:

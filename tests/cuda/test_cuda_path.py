@@ -64,8 +64,8 @@ def test_125m_on_one_h100(on_gpu):
     assert_steady([*training, after, last])
     assert launches(last, "cudnn") == 12 * 4 * 2  # attention, forward and backward, in each layer and micro-batch
     assert launches(last, "triton_for_") <= 4  # Muon applies its 84 updates by shape
-    assert launches(last) <= 3600
-    assert last["triton_bytes"] <= 580e9
+    assert launches(last) <= 3500
+    assert last["triton_bytes"] <= 560e9
     assert list(done.root.glob("runs/*/compile-cache/*"))
 
 

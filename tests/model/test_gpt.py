@@ -142,7 +142,7 @@ def test_rotary_tables_stay_fp32_in_a_bf16_run():
     cos, sin = make_layout(config, torch.zeros(1, 2048), None, None, torch.bfloat16, Kernels()).rotation
     angles = torch.tensor([256, 257, 2047.0]).double()[:, None] * 10_000 ** -(torch.arange(0, 8, 2).double() / 8)
     assert cos.dtype == sin.dtype == torch.float32
-    torch.testing.assert_close(cos[0, [256, 257, 2047], 0].double(), angles.cos(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(cos[0, [256, 257, 2047], 0].double(), angles.cos().repeat(1, 2), atol=1e-4, rtol=0)
 
 
 @variants

@@ -42,7 +42,7 @@ def edited(edit):
 )
 def test_norm_weights_are_folded_only_where_the_gradients_stay_the_same(edit, rows, folded, monkeypatch):
     graphs = []
-    monkeypatch.setattr("torch._inductor.compile", lambda traced, _: graphs.append(traced) or traced.forward)
+    monkeypatch.setattr("torch._inductor.compile", lambda traced, *_: graphs.append(traced) or traced.forward)
     plain, fast = edited(edit), edited(edit)
     parallel.speed_up(fast, Execution(compiled=True, recompute=edit == "recompute"), torch.device("cpu"))
     fast.kernels, fast.norm = plain.kernels, edited(edit).norm
