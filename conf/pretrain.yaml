@@ -25,7 +25,7 @@ train:
   tokens: auto # in all; auto: by train.epochs or train.hours, else size.tokens or the default budget of size=auto
   max_repeats: auto # the most epochs, unless you set them or the tokens; auto: 32, or 4 for a preset without train.hours
   dropout: auto # on the embeddings and each sub-layer's output, which keeps attention's fast kernel; auto: by the epochs
-  induction_heads: false # start from weights that already copy from the context, which short runs otherwise never learn
+  induction_heads: auto # start from weights that already copy from the context; auto: in runs of up to 10M tokens, if the model has room
   batch_tokens: auto # in each optimizer step, over all ranks; auto: grows with train.tokens
   context: ??? # tokens in a row
   skip_batches: 0 # in a branch, leave out this many batches, to step round a loss spike

@@ -24,7 +24,7 @@ from pipeline.console import say
 from pipeline.hardware import pick_dtype
 from pipeline.model.config import ModelConfig
 from pipeline.model.folder import empty_model
-from pipeline.recipes.budget import with_rates
+from pipeline.recipes.budget import UNLIMITED_TOKENS, Speed, choose
 from pipeline.recipes.config import PretrainConfig
 from pipeline.runs.identity import code_digests
 from pipeline.train.auto import peak_flops
@@ -60,7 +60,8 @@ class Trial:
         return [f"{key}={value}" for key, value in values.items()] + list(self.keys)
 
     def config(self) -> PretrainConfig:
-        return with_rates(convert(PretrainConfig, compose("pretrain", self.words())))
+        typed = convert(PretrainConfig, compose("pretrain", self.words()))
+        return choose(typed, self.setting.vocab_size, [UNLIMITED_TOKENS], Speed.of_cpus(1)).config
 
     def cost(self) -> Cost:
         return Cost.of(self.config().model(self.setting.vocab_size))

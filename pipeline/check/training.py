@@ -191,7 +191,12 @@ class Runs:
             size=replace(config.size, layers=2, width=64, heads="auto", kv_heads="auto", mlp_width="auto"),
             optim=replace(config.optim, warmup_steps=2),
             train=replace(
-                config.train, tokens=SMALL_STEPS * batch, batch_tokens=batch, context=SMALL_CONTEXT, micro_batch=2
+                config.train,
+                tokens=SMALL_STEPS * batch,
+                batch_tokens=batch,
+                context=SMALL_CONTEXT,
+                micro_batch=2,
+                induction_heads=False,
             ),
             hardware=replace(config.hardware, strategy=strategy, precision="fp32", compile=False),
         )

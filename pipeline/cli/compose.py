@@ -121,6 +121,8 @@ def _inherit(config: DictConfig, stage: str, origin: str, typed: dict[str, str],
     root = typed_path(_unquoted(typed.get("root", config.root)))
     run = BranchPoint.find(_unquoted(origin), root).run
     parent = stored_settings(run, "pretrain")
+    if "arch.head_size" not in typed:  # the rule behind an `auto` may have changed since
+        parent |= {key: value for key, value in run.record()["identity"].items() if parent.get(key) == "auto"}
     presets_only = {key: text for key, text in typed.items() if is_group(key) and key != "experiment"}
     both: Any = map(OmegaConf.to_container, (_with_presets(stage, presets_only, config_dirs), config))
     before, after = map(flatten, both)

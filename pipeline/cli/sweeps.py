@@ -18,6 +18,7 @@ from pipeline.config import CONF, flatten
 
 LONGEST_LABEL = 24
 PRETRAINING = ("plan", "prepare", "pretrain")  # they describe one run, so they give it one name
+INDUCTION = "train.induction_heads"
 Words = Sequence[str]
 
 
@@ -34,6 +35,11 @@ def sweep_points(words: Words, stages: Words, config_dirs: Sequence[Path], multi
     listed = {key: text for key, text in tried.items() if key not in typed} | typed
     choices = {key: _values(key, text, types.get(key)) for key, text in listed.items()}
     swept = {key for key, values in choices.items() if len(values) > 1}
+    # Only some models have room for induction heads, and their gain would pass for that of the swept key.
+    is_decided = any(key.removeprefix("pretrain.") in (INDUCTION, "from") for key in (*listed, *preset))
+    varies_model = any(key.removeprefix("pretrain.").startswith(("arch", "size")) for key in swept)
+    if varies_model and INDUCTION in types and not is_decided:
+        choices[INDUCTION] = ["false"]
 
     training = [stage for stage in stages if "name" in keys_of(stage)]
     if owners := [stage for stage in training if any(_takes(stage, key) for key in swept)]:

@@ -9,6 +9,7 @@ from pipeline.config import declared_in
 
 from .config import Activation, Extras, ModelConfig, NormKind, Positions, WrappedConfig
 
+SMALL_HEAD = 32
 LIMITS = {"layers": 1024, "width": 65536}  # far past any real model; even to describe a larger one takes long
 
 
@@ -58,7 +59,8 @@ def model_config(arch: ArchConfig, size: SizeConfig, vocab_size: int, context: i
     divisors = [count for count in range(1, width + 1) if width % count == 0]
     heads = size.heads
     if heads == "auto":
-        heads = min(divisors, key=lambda count: abs(width // count - arch.head_size))
+        aim = min(arch.head_size, max(SMALL_HEAD, width // 4))  # several small heads beat a single large one
+        heads = min(divisors, key=lambda count: (width // count % 2, abs(width // count - aim)))
     nearest = min(divisors, key=lambda count: abs(count - heads))
     require(width % heads == 0, f"size.heads={heads} does not divide size.width={width}. Try size.heads={nearest}.")
     require(

@@ -17,9 +17,9 @@ from pipeline.console import duration, short
 from pipeline.distributed.launch import given_place, local_devices
 from pipeline.hardware import HardwareConfig, device_name, gpu_count, gpu_present, pick_dtype
 from pipeline.model.config import ModelConfig
-from pipeline.recipes.config import PretrainConfig
+from pipeline.recipes.config import PretrainConfig, induction_obstacle
 from pipeline.train.config import TrainConfig
-from pipeline.train.schedule import MIN_AUTO_ROWS, Schedule, auto_rows, make_schedule, window_count
+from pipeline.train.schedule import MIN_AUTO_ROWS, Schedule, auto_rows, best_batch, make_schedule, window_count
 
 T = TypeVar("T")
 Affords = Callable[[ModelConfig], int]  # the tokens that a budget pays for
@@ -47,6 +47,10 @@ AVERAGE, AVERAGE_FROM_EPOCHS = 0.1, 6
 # A learning rate at width 512, and the power of the width that it follows.
 MUON_LR, ADAMW_LR = (0.025, -0.45), (0.0015, -1)
 EMBEDDING_LR, HEAD_LR, SHARE_LR = (0.45, -0.25), (0.012, -0.25), (0.04, -0.45)
+MOST_BATCH_FACTOR = 2  # by which a batch above or below the best one raises or lowers those rates
+
+# Up to here a model does not find induction heads by itself. Longer runs have not been compared with and without them.
+MOST_INDUCTION_TOKENS, LEAST_INDUCTION_HEAD_SIZE = 10**7, 32
 
 UNLISTED_GPU_FLOPS, FP32_SLOWDOWN, CORE_FLOPS = 1e14, 15, 1.2e11
 GPU_SECONDS_PER_LAYER = 1.5e-3  # to launch a step's kernels, which is all that a small model waits for
@@ -168,6 +172,8 @@ def choose(config: PretrainConfig, vocab_size: int, sources: Sequence[int], spee
     tokens = max(1, tokens // batch) * batch
     train = replace(train, tokens=tokens, batch_tokens=batch)
     epochs = [max(1.0, round(tokens * s / max(own, 1), 2)) for s, own in zip(shares, sources, strict=True)]
+    chooses_induction = train.induction_heads == "auto"
+    train = fill(train, induction_heads=_gains_from_induction(model, tokens))
     config = _regularised(replace(config, train=train), model, shares, epochs)
 
     schedule = make_schedule(config.train, config.optim, 0)
@@ -175,6 +181,8 @@ def choose(config: PretrainConfig, vocab_size: int, sources: Sequence[int], spee
     if not is_preset and typed is None and train.hours is None:
         time = duration(3600 * speed.hours(model, schedule))
         reasons.insert(0, f"Without train.hours the budget is a modest one: this run should take about {time}.")
+    if chooses_induction and train.induction_heads:
+        reasons.append("This run is too short to learn to copy, so it starts with train.induction_heads=true.")
     if config.optim.uniform_decay or config.train.dropout:
         reasons.append(
             f"Repeated text gets optim.uniform_decay={config.optim.uniform_decay:g} and "
@@ -229,8 +237,6 @@ def _candidates(config: PretrainConfig, shortest: float) -> Iterator[PretrainCon
     refusals = []
     for layers, width in SHAPES:
         size = fill(config.size, layers=layers, width=width)
-        if config.size.width == "auto" and width < 4 * config.arch.head_size:
-            size = fill(size, heads=min(4, width // 32))  # several small heads beat a single large one
         context = min(max(2 ** math.ceil(math.log2(size.width)), 64), 2048)
         context = min(context, 2 ** int(math.log2(max(2, min(shortest, 2**20) / 8))))
         if config.train.batch_tokens != "auto":
@@ -245,14 +251,24 @@ def _candidates(config: PretrainConfig, shortest: float) -> Iterator[PretrainCon
         raise refusals[-1]
 
 
-def with_rates(config: PretrainConfig, repeated: float = 0.0) -> PretrainConfig:
-    """`repeated` is the share of the run's tokens that it has seen before. Tables memorise those at high rates."""
+def _gains_from_induction(model: ModelConfig, tokens: int) -> bool:
+    has_room = not induction_obstacle(model) and model.head_size >= LEAST_INDUCTION_HEAD_SIZE
+    return has_room and tokens <= MOST_INDUCTION_TOKENS and not model.extras.token_mix  # which finds them at once
+
+
+def with_rates(config: PretrainConfig, repeated: float = 0.0, oversize: float = 1.0) -> PretrainConfig:
+    """`repeated` is the share of the run's tokens that it has seen before. Tables memorise those at high rates.
+
+    `oversize` is the batch over the best one for the budget. Fewer and larger steps must each go further.
+    """
+    # The rule for repeated text was tuned at its own small batches, so this one fades out there.
+    by_batch = min(max(oversize**0.5, 1 / MOST_BATCH_FACTOR), MOST_BATCH_FACTOR) ** (1 - repeated)
 
     def rate(rule: tuple[float, float], factor: float = 1.0) -> float:
-        return float(f"{factor * rule[0] * (config.size.width / 512) ** rule[1]:.3g}")
+        return float(f"{by_batch * factor * rule[0] * (config.size.width / 512) ** rule[1]:.3g}")
 
     # A faster embedding would overwrite the directions that the induction heads read before they are put to use.
-    embedding_factor = min(1 - 0.85 * repeated, 0.25 if config.train.induction_heads else 1)
+    embedding_factor = min(1 - 0.85 * repeated, 0.25 if config.train.induction_heads is True else 1)
     optim = fill(
         config.optim,
         lr=rate(MUON_LR if config.optim.name == "muon" else ADAMW_LR),
@@ -271,8 +287,8 @@ def _regularised(
     def mean(of_epochs: Callable[[float], float]) -> float:
         return sum(share * of_epochs(each) for share, each in zip(shares, epochs, strict=True))
 
-    config = with_rates(config, repeated=mean(lambda e: 1 - 1 / e))
     schedule = make_schedule(config.train, config.optim, 0)
+    config = with_rates(config, mean(lambda e: 1 - 1 / e), schedule.batch_tokens / best_batch(schedule.tokens))
     forgetting = FORGETTING * min(max(matrix_parameters(model) / 1e6, 1) ** LARGE_MODELS_FORGET, 2)
     shrink_per_step = min(forgetting * mean(lambda e: e * math.sqrt(e - 1)) / schedule.steps, 1 / SHORTEST_MEMORY)
     decay = float(f"{shrink_per_step / config.optim.lr:.2g}") if config.optim.lr else 0.0

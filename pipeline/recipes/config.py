@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from data_prep.chat.examples import ExampleData
 from data_prep.config import DataConfig, TokenizerConfig
-from data_prep.errors import require
+from data_prep.errors import UserError, require
 from pipeline.evaluate.tasks import check_task_keys
 from pipeline.model.config import LoraConfig, ModelConfig
 from pipeline.model.options import ArchConfig, SizeConfig, model_config
@@ -35,8 +35,8 @@ class PretrainConfig(RunConfig):
         check_task_keys(self.tasks, self.shots, self.limit)
         if "auto" not in (self.size.layers, self.size.width):
             model = self.model(self.tokenizer.vocab_size)  # a shape that cannot be built is refused before any work
-            if self.train.induction_heads:
-                _require_room_for_induction(model)
+            if self.train.induction_heads is True and (obstacle := induction_obstacle(model)):
+                raise UserError(f"train.induction_heads {obstacle}")
 
     @property
     def is_open(self) -> bool:
@@ -53,17 +53,16 @@ class PretrainConfig(RunConfig):
         return model_config(self.arch, self.size, vocab_size, self.train.context)
 
 
-def _require_room_for_induction(model: ModelConfig) -> None:
+def induction_obstacle(model: ModelConfig) -> str | None:
     """train/induction.py takes a head of each layer, and two and a half heads' worth of the residual stream."""
-    require(
-        model.positions == "rotary" and model.qk_norm and not model.tied_head,
-        "train.induction_heads needs rotary positions, QK-norm and an untied head. Use arch=modern, or leave it out.",
-    )
-    require(
-        model.layers >= 2 and model.heads >= 4 and model.head_size % 4 == 0,
-        "train.induction_heads needs at least 2 layers and 4 heads, of a size that 4 divides. This model has "
-        f"size.layers={model.layers} size.heads={model.heads}, of size {model.head_size}. Set those keys.",
-    )
+    if model.positions != "rotary" or not model.qk_norm or model.tied_head:
+        return "needs rotary positions, QK-norm and an untied head. Use arch=modern, or leave it out."
+    if model.layers < 2 or model.heads < 4 or model.head_size % 4:
+        return (
+            "needs at least 2 layers and 4 heads, of a size that 4 divides. This model has "
+            f"size.layers={model.layers} size.heads={model.heads}, of size {model.head_size}. Set those keys."
+        )
+    return None
 
 
 @dataclass(frozen=True)

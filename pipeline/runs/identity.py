@@ -55,7 +55,12 @@ BOOKKEEPING = (
 SPEED_ONLY = ("hardware", "train.micro_batch", "rollout.batch")
 
 # What release 0.1.0 did, for each key whose default has since become something else. Its runs go on with these values.
-RELEASED: dict[str, Any] = {"replay": 0.0, "optim.uniform_decay": 0.0, "optim.average": 0.0, "train.dropout": 0.0}
+RELEASED: dict[str, Any] = {
+    "replay": 0.0, "optim.uniform_decay": 0.0, "optim.average": 0.0, "train.dropout": 0.0,
+    "train.induction_heads": False,
+}  # fmt: skip
+# A run stores the version of the defaults that it began with. These keys kept the value above until a later version.
+DEFAULTS_VERSION, CHANGED_IN = 2, {"train.induction_heads": 2}
 
 
 def is_setting(key: str) -> bool:
@@ -150,6 +155,7 @@ def _kept_values(run: Run, stage: str, typed: Mapping[str, Any], inputs: Mapping
     # Without either, the command may be a new experiment, which must get today's defaults.
     resumes = typed["name"] or (typed["existing"] == "resume" and not record.get("result"))
     is_released = "auto" not in record  # such a run does not say which of its values came from an `auto`
+    version = 0 if is_released else record.get("defaults_version", 1)
     own, stored, kept = flatten(run.config()), stored_settings(run, stage), {}
     # A path may differ if its content is known to be the same, or if `claim` will check that against the named run.
     may_move = ("model", "data.source") if typed["name"] or "shards" in inputs else ("model",)
@@ -162,7 +168,7 @@ def _kept_values(run: Run, stage: str, typed: Mapping[str, Any], inputs: Mapping
         was_auto = value == "auto" and (own.get(key) == "auto" or key in record.get("auto", ()))
         may_have_been_auto = value == "auto" and is_released
         is_new_default = value == defaults(stage).get(key) and (
-            key not in own or (is_released and key in RELEASED and was == RELEASED[key])
+            key not in own or (key in RELEASED and was == RELEASED[key] and version < CHANGED_IN.get(key, 1))
         )
         if not (was_auto or (resumes and (may_have_been_auto or is_new_default))):
             return {}  # an `auto` may depend on this key
@@ -290,7 +296,7 @@ def claim(run: Run, existing: Existing, values: dict[str, Any], record: dict[str
         run.path.mkdir(exist_ok=True)
     facts = {"created": time.strftime("%Y-%m-%dT%H:%M:%S%z"), "wandb_id": uuid.uuid4().hex[:12], **provenance()}
     run.write_config(values)
-    run.update(**record, **facts, launch=_launch()[0], code=code)
+    run.update(**record, **facts, launch=_launch()[0], code=code, defaults_version=DEFAULTS_VERSION)
 
 
 def check_resumable(run: Run, existing: Existing, values: dict[str, Any], record: dict[str, Any]) -> bool:

@@ -67,7 +67,7 @@ class TrainConfig(StepsConfig):
     max_repeats: ChosenFloat
     context: ChosenInt
     dropout: ChosenFloat
-    induction_heads: bool
+    induction_heads: bool | Auto
     skip_batches: int
     val_tokens: int | Auto
 

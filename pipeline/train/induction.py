@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from data_prep.errors import require
 from pipeline.model.attention import frequencies
 from pipeline.model.gpt import GPT
 from pipeline.train.parallel import first_row, local
 
+MATRICES = ("query", "key", "value", "output")
 FAST_ROTATION = 0.25  # radians for each position, which is enough to tell neighbours apart
 # The gains of the circuit's matrices, and of the logit that a copied token gets.
 PREVIOUS_QK, PREVIOUS_OV, INDUCTION_QK, INDUCTION_OV, COPY_LOGIT = 8.0, 2.5, 2.0, 2.0, 4.0
@@ -22,6 +24,12 @@ def add_induction_heads(model: GPT) -> None:
     """The first head of the first layer reads the previous token, and the last head of each later layer copies."""
     config, parts = model.config, dict[str, Any](model.named_children())
     size, half = config.head_size, config.head_size // 2
+    matrices = {f"blocks.{n}.attention.{name}.weight" for n in range(config.layers) for name in MATRICES}
+    require(
+        matrices <= dict(model.named_parameters()).keys(),
+        f"Induction heads are written into each layer's {', '.join(MATRICES)}, and this edited model lacks some. "
+        "Add train.induction_heads=false existing=restart, and train the baseline without them too.",
+    )
     # Orthogonal directions of the residual stream. Tokens are matched by `signature`, and copied by `content`.
     basis = torch.linalg.qr(torch.randn(config.width, 1 + 5 * half))[0].T
     constant, content, previous, copied = basis.split([1, size, half, size])

@@ -87,13 +87,13 @@ def make_schedule(train: "TrainConfig", optim: "OptimConfig", auto_tokens: int) 
     return Schedule(steps, rows, train.context, steps - round(optim.decay_fraction * steps), optim)
 
 
-def auto_rows(tokens: int, context: int) -> int:
-    """A power of two near the best batch: 4k tokens in a run of 2M, 32k in 30M, 512k in 2.5B.
+def best_batch(tokens: int) -> float:
+    """4k tokens in a run of 2M, 32k in 30M, 512k in 2.5B. Beyond that it grows as tokens^0.38, as nanochat measured."""
+    return min(2**12 * (tokens / 2e6) ** 0.7, 2**19 * (tokens / 2.5e9) ** 0.38)
 
-    Beyond that it grows as tokens^0.38, as nanochat measured.
-    """
-    best = min(2**12 * (tokens / 2e6) ** 0.7, 2**19 * (tokens / 2.5e9) ** 0.38)
-    rows = 2 ** round(math.log2(max(best / context, MIN_AUTO_ROWS)))
+
+def auto_rows(tokens: int, context: int) -> int:
+    rows = 2 ** round(math.log2(max(best_batch(tokens) / context, MIN_AUTO_ROWS)))
     return max(1, min(rows, tokens // context))
 
 
