@@ -27,7 +27,7 @@ from pipeline.recipes.config import PretrainConfig
 from pipeline.recipes.pretraining import find_corpus, for_preparing, plan_run, token_counts
 
 # Release 0.1.0's default: size=tiny for four epochs. Its limit of 1.5M tokens is lifted, which only helps it.
-OLD_DEFAULT = ("size=tiny", "size.tokens=1e12")
+OLD_DEFAULT = ("size=tiny", "size.tokens=1e12", "size.heads=1")
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,6 @@ def neighbours(text: Text, choice: Choice) -> Iterator[tuple[str, list[str]]]:
 
     def keys(layers: int, width: int) -> list[str]:
         words = ["size=auto", f"size.layers={layers}", f"size.width={width}"]
-        if width < 512:  # as size=auto would, had it chosen this width
-            words.append(f"size.heads={min(4, width // 32)}")
         tokens = flops_of(choice) // flops_per_token(text.plan(*words).model)
         return [*words, f"train.tokens={tokens}"]
 

@@ -30,6 +30,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--source", default="builtin:python", help="as data.source")
     parser.add_argument("--peers", default=sys.executable, help="the Python that has benchmarks/race/peers.txt")
     parser.add_argument("--also", action="append", default=[], help="another peer's file, with build() and RATE")
+    parser.add_argument("--keys", nargs="+", default=[], help="for gptpipe's side of the race")
+    parser.add_argument("--width", type=int, help="in place of the scale's")
+    parser.add_argument("--tokens", type=lambda text: int(float(text)), help="in place of the scale's")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2, help="untimed trials side by side")
@@ -52,10 +55,11 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     runner = Runner(options.out.absolute(), options.peers, options.jobs, time.monotonic() + 60 * options.minutes)
     scale = replace(SCALES[options.scale], device=device, precision=options.precision, seed=options.seed)
+    scale = replace(scale, width=options.width or scale.width, tokens=options.tokens or scale.tokens)
     try:
         for part in [options.parts] if isinstance(options.parts, str) else options.parts:
             setting = replace(scale, vocab_size=GPT2_VOCABULARY) if part == "speed" else scale
-            others = [options.also] if part == "race" else []
+            others = [options.also, options.keys] if part == "race" else []
             print(PARTS[part](runner, with_shards(setting, options.source, runner.folder), *others), end="\n\n")
     except OutOfTime:
         sys.exit("The minutes are used up. The same command goes on from here.")

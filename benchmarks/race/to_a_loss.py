@@ -13,11 +13,7 @@ from benchmarks.race.trials import OURS, Runner, Trial
 ADAMW_PEERS = ("litgpt", "gpt2-recipe")
 ADAMW_RATE_TIMES_WIDTH = 0.6  # where their sweeps start
 BUDGETS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 1.5, 2, 3)  # ours, as multiples of the peers'
-
-
-def our_contenders(setting: Setting) -> dict[str, tuple[str, ...]]:
-    induction = ("arch=modern", "train.induction_heads=true", f"size.heads={max(4, setting.width // 128)}")
-    return {"modern": ("arch=modern",), "induction heads": induction, "speedrun": ("arch=speedrun",)}
+CONTENDERS = {"modern": ("arch=modern",), "speedrun": ("arch=speedrun",)}
 
 
 def best_rate(runner: Runner, peer: str, setting: Setting) -> Trial:
@@ -55,10 +51,10 @@ def tokens_for(target: float, points: list[tuple[int, float]]) -> float:
     return math.nan
 
 
-def race(runner: Runner, setting: Setting, other_peers: list[str]) -> str:
+def race(runner: Runner, setting: Setting, other_peers: list[str], own_keys: list[str]) -> str:
     peers = {Path(peer).stem: best_rate(runner, peer, setting) for peer in (*ADAMW_PEERS, *other_peers)}
     targets = dict(zip(peers, runner.losses(list(peers.values())), strict=True))
-    ours = our_contenders(setting)
+    ours = {name: (*keys, *own_keys) for name, keys in CONTENDERS.items()}
     ladders = {name: ladder(runner, keys, setting, list(targets.values())) for name, keys in ours.items()}
     full = peers | {name: Trial(OURS, setting, keys=keys) for name, keys in ours.items()}
     results = dict(zip(full, runner.side_by_side(list(full.values())), strict=True))

@@ -63,6 +63,22 @@ def test_the_flops_are_those_of_the_real_model(arch):
     assert budget.flops_per_token(model) == Cost.of(model).flops_per_token
 
 
+@pytest.mark.parametrize(
+    ("words", "factor"),
+    [
+        ("train.batch_tokens=1048576", 2**0.5),
+        ("train.batch_tokens=524288 train.tokens=2.5e10", 10**-0.19),
+        ("train.batch_tokens=524288 train.tokens=2.5e7", 2),
+        ("train.batch_tokens=1024", 0.5),
+    ],
+)
+def test_learning_rates_follow_the_root_of_the_batch_over_the_best_one(words, factor):
+    usual, other = (chosen([10**12], "size=125m", *each.split()).config.optim for each in ("", words))
+    assert usual.lr == 0.0208
+    for key in ("lr", "embedding_lr", "head_lr", "share_lr"):
+        assert getattr(other, key) / getattr(usual, key) == pytest.approx(factor, rel=0.01)
+
+
 def test_more_hours_buy_more_until_the_text_is_used_up():
     choices = [chosen([10**8], f"train.hours={4**power / 100}") for power in range(9)]
     compute = [budget.flops_per_token(each.model) * each.schedule.tokens for each in choices]

@@ -5,7 +5,11 @@ import pytest
 import torch
 
 from data_prep.errors import UserError
+from data_prep.files import write_json
+from pipeline.__main__ import parse, values_of_runs
 from pipeline.model.gpt import GPT
+from pipeline.recipes.budget import Speed, choose
+from pipeline.runs.run import Run
 from pipeline.train import induction
 from tests.helpers import MODERN, assert_same_weights, pretrain, run_stage, stage_config, weights
 
@@ -51,3 +55,62 @@ def test_a_run_starts_from_them_and_a_branch_does_not_write_them_again(shards, t
 def test_a_model_without_room_for_them_is_refused(word, fix):
     with pytest.raises(UserError, match=fix):
         stage_config("pretrain", "size=10m", ON, word)
+
+
+def chosen(*words):
+    config = stage_config("pretrain", *words)
+    return choose(config, 4096, [10**12], Speed.of_cpus(2)).config
+
+
+@pytest.mark.parametrize(
+    ("words", "is_on"),
+    [
+        ("", True),
+        ("size=125m train.tokens=1e7", True),
+        ("size=125m", False),
+        ("size=125m train.induction_heads=true", True),
+        ("train.induction_heads=false", False),
+        ("arch=gpt2", False),
+        ("arch=speedrun", False),
+        ("size.width=64", False),
+        ("size.heads=8", False),
+    ],
+)
+def test_auto_means_a_short_run_of_a_model_with_room(words, is_on):
+    config = chosen(*words.split())
+    assert config.train.induction_heads is is_on
+    plain = chosen(*words.split(), "train.induction_heads=false")
+    assert config.optim.embedding_lr / plain.optim.embedding_lr == pytest.approx(0.25 if is_on else 1, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("words", "values"),
+    [
+        ("arch.qk_norm=false,true", [False, False]),
+        ("size.width=64,128", [False, False]),
+        ("seed=0,1", ["auto", "auto"]),
+        ("size.width=128,256 train.induction_heads=true", [True, True]),
+    ],
+)
+def test_a_sweep_over_models_starts_them_all_alike(words, values):
+    runs = values_of_runs(parse(["pretrain", "-m", *words.split()]))
+    assert [run["train"]["induction_heads"] for run in runs.values()] == values
+
+
+def test_a_run_from_before_the_default_resumes_and_branches_as_it_began(shards, tmp_path, stopped_at):
+    shape = ("size.width=128", "size.heads=auto")
+    stopped_at(5, tmp_path, shards, "name=old", *shape, "size.heads=1", "train.induction_heads=false")
+    run = Run(tmp_path, "old")
+    run.write_config(run.config() | {"size": run.config()["size"] | {"heads": "auto"}})
+    branch = run_stage("pretrain", f"root={tmp_path}", "from=old@5", "name=branch", "wandb.mode=disabled")
+    with pytest.raises(UserError, match="induction_heads was False, now True"):  # since false was typed
+        pretrain(tmp_path, shards, "name=old", *shape)
+    write_json(run.path / "run.json", {key: value for key, value in run.record().items() if key != "defaults_version"})
+    assert_same_weights(pretrain(tmp_path, shards, "name=old", *shape), branch)
+
+
+def test_an_edited_attention_without_their_matrices_is_refused():
+    model = GPT(WIDE)
+    del model.blocks[2].attention.key
+    with pytest.raises(UserError, match="induction_heads=false"):
+        induction.add_induction_heads(model)
