@@ -31,7 +31,9 @@ def test_an_unchanged_branch_equals_its_parent(step, tmp_path):
 
 def test_a_longer_branch_equals_a_run_planned_that_long(shards, tmp_path):
     pretrain(tmp_path, shards, *PARENT)
-    longer = pretrain(tmp_path, shards, *PARENT, "name=longer", "train.tokens=6144")
+    optim = Run(tmp_path, "parent").config()["optim"]  # a branch keeps the rates that suited its parent's budget
+    rates = [f"optim.{key}={optim[key]}" for key in ("embedding_lr", "head_lr")]
+    longer = pretrain(tmp_path, shards, *PARENT, *rates, "name=longer", "train.tokens=6144")
     assert_same_weights(longer, branch(tmp_path, 4, "train.tokens=6144"))
 
 
