@@ -4,7 +4,7 @@ rotary_base: 10000 # of the rotary wavelengths
 norm: rmsnorm # layernorm or rmsnorm, before each sub-layer
 norm_eps: 1.0e-6 # added to the variance
 activation: swiglu # gelu, relu, relu2 or swiglu
-head_size: 128 # what size.heads=auto aims at
+head_size: 128 # what size.heads=auto aims at, in a model that is wide enough for 4 such heads
 qk_norm: true # normalise queries and keys in each head
 bias: false # in linear layers and LayerNorm
 dropout: 0.0 # on embeddings, attention weights and each sub-layer's output

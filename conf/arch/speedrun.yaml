@@ -1,4 +1,4 @@
-# The best model for the hours. transformers loads it with trust_remote_code=True.
+# modern with extras that save tokens. transformers loads it with trust_remote_code=True.
 defaults: [base, _self_]
 
 name: speedrun

@@ -1,9 +1,9 @@
 name: ??? # muon, adamw or a class of torch.optim such as RMSprop, for the blocks' matrices; all else is always on AdamW
-lr: auto # peak learning rate of the blocks' matrices; auto: by the width, for Muon or else for AdamW
-embedding_lr: auto # peak learning rate of the embedding tables; auto: by the width, and lower for repeated text
-head_lr: auto # peak learning rate of the output head, and of an embedding tied to it; auto: likewise
+lr: auto # peak learning rate of the blocks' matrices; auto: by the width, the batch and the budget, for Muon or else for AdamW
+embedding_lr: auto # peak learning rate of the embedding tables; auto: as optim.lr, and lower for repeated text and induction heads
+head_lr: auto # peak learning rate of the output head, and of an embedding tied to it; auto: as optim.lr, and lower for repeated text
 gain_lr: 0.022 # peak learning rate of norm weights and biases
-share_lr: auto # peak learning rate of the convolution and skip weights of arch.extras; auto: by the width
+share_lr: auto # peak learning rate of the convolution and skip weights of arch.extras; auto: as optim.lr
 weight_decay: ??? # of the blocks' matrices, times their learning rate at each step
 uniform_decay: auto # shrinks matrices, embeddings and head alike, times optim.lr at each step; auto: by the epochs, 0 for one
 average: auto # the run ends with a moving average of the weights over this share of its steps; auto: 0.1 from 6 epochs on, else 0
