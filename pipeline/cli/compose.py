@@ -121,8 +121,6 @@ def _inherit(config: DictConfig, stage: str, origin: str, typed: dict[str, str],
     root = typed_path(_unquoted(typed.get("root", config.root)))
     run = BranchPoint.find(_unquoted(origin), root).run
     parent = stored_settings(run, "pretrain")
-    if "arch.head_size" not in typed:  # the rule behind an `auto` may have changed since
-        parent |= {key: value for key, value in run.record()["identity"].items() if parent.get(key) == "auto"}
     presets_only = {key: text for key, text in typed.items() if is_group(key) and key != "experiment"}
     both: Any = map(OmegaConf.to_container, (_with_presets(stage, presets_only, config_dirs), config))
     before, after = map(flatten, both)
@@ -132,6 +130,9 @@ def _inherit(config: DictConfig, stage: str, origin: str, typed: dict[str, str],
         if key.startswith(INHERITED) and key.partition(".")[0] not in typed and before.get(key) == after.get(key):
             require(key in after, f"Run {run.name} has {key}={value}, a key that this code does not know. Restore it.")
             OmegaConf.update(config, key, _escaped(value), merge=False)
+    head_size = str(parent["arch.head_size"])
+    if after["size.heads"] == "auto" and typed.get("arch.head_size", head_size) == head_size:
+        config.size.heads = run.record()["identity"]["size.heads"]  # the rule behind `auto` may have changed since
 
 
 def split_word(word: str) -> tuple[str, str]:

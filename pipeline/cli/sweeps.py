@@ -19,6 +19,7 @@ from pipeline.config import CONF, flatten
 LONGEST_LABEL = 24
 PRETRAINING = ("plan", "prepare", "pretrain")  # they describe one run, so they give it one name
 INDUCTION = "train.induction_heads"
+DECIDE_INDUCTION = ("arch", "size", "data", "train.tokens", "train.epochs", "train.hours", "train.max_repeats")
 Words = Sequence[str]
 
 
@@ -35,10 +36,10 @@ def sweep_points(words: Words, stages: Words, config_dirs: Sequence[Path], multi
     listed = {key: text for key, text in tried.items() if key not in typed} | typed
     choices = {key: _values(key, text, types.get(key)) for key, text in listed.items()}
     swept = {key for key, values in choices.items() if len(values) > 1}
-    # Only some models have room for induction heads, and their gain would pass for that of the swept key.
-    is_decided = any(key.removeprefix("pretrain.") in (INDUCTION, "from") for key in (*listed, *preset))
-    varies_model = any(key.removeprefix("pretrain.").startswith(("arch", "size")) for key in swept)
-    if varies_model and INDUCTION in types and not is_decided:
+    # Only some of these runs might get induction heads, and their gain would pass for that of the swept key.
+    given = {key.removeprefix("pretrain.") for key, value in (preset | listed).items() if value not in (None, "null")}
+    may_differ = any(key.removeprefix("pretrain.").startswith(DECIDE_INDUCTION) for key in swept)
+    if may_differ and INDUCTION in types and not given & {INDUCTION, "from"}:
         choices[INDUCTION] = ["false"]
 
     training = [stage for stage in stages if "name" in keys_of(stage)]

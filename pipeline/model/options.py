@@ -60,6 +60,8 @@ def model_config(arch: ArchConfig, size: SizeConfig, vocab_size: int, context: i
     heads = size.heads
     if heads == "auto":
         aim = min(arch.head_size, max(SMALL_HEAD, width // 4))  # several small heads beat a single large one
+        if size.kv_heads != "auto" and width // aim % size.kv_heads:
+            aim = arch.head_size
         heads = min(divisors, key=lambda count: (width // count % 2, abs(width // count - aim)))
     nearest = min(divisors, key=lambda count: abs(count - heads))
     require(width % heads == 0, f"size.heads={heads} does not divide size.width={width}. Try size.heads={nearest}.")

@@ -88,6 +88,7 @@ def test_auto_means_a_short_run_of_a_model_with_room(words, is_on):
     [
         ("arch.qk_norm=false,true", [False, False]),
         ("size.width=64,128", [False, False]),
+        ("train.tokens=5e6,2e7 from=null", [False, False]),
         ("seed=0,1", ["auto", "auto"]),
         ("size.width=128,256 train.induction_heads=true", [True, True]),
     ],
@@ -97,12 +98,18 @@ def test_a_sweep_over_models_starts_them_all_alike(words, values):
     assert [run["train"]["induction_heads"] for run in runs.values()] == values
 
 
+@pytest.mark.parametrize(("words", "heads"), [("", 4), ("size.width=64", 2), ("size.width=384 size.kv_heads=3", 3)])
+def test_a_narrow_model_gets_several_heads(words, heads):
+    assert chosen(*words.split()).model(4096).heads == heads
+
+
 def test_a_run_from_before_the_default_resumes_and_branches_as_it_began(shards, tmp_path, stopped_at):
     shape = ("size.width=128", "size.heads=auto")
     stopped_at(5, tmp_path, shards, "name=old", *shape, "size.heads=1", "train.induction_heads=false")
     run = Run(tmp_path, "old")
     run.write_config(run.config() | {"size": run.config()["size"] | {"heads": "auto"}})
     branch = run_stage("pretrain", f"root={tmp_path}", "from=old@5", "name=branch", "wandb.mode=disabled")
+    assert stage_config("pretrain", f"root={tmp_path}", "from=old@5", "size=tiny", "arch.head_size=128").size.heads == 1
     with pytest.raises(UserError, match="induction_heads was False, now True"):  # since false was typed
         pretrain(tmp_path, shards, "name=old", *shape)
     write_json(run.path / "run.json", {key: value for key, value in run.record().items() if key != "defaults_version"})
